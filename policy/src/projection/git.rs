@@ -1,0 +1,191 @@
+//! Finds a worktree's git directories. All that is read here was open to a tool, so is not trusted.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use crate::host::{Entry, Files, resolve};
+
+/// Past this many submodules or linked worktrees, their folder is guarded as a whole.
+const MOST_GUARDED_SINGLY: usize = 24;
+
+pub(super) struct Repository {
+    /// This worktree's own `HEAD` and index.
+    pub git_dir: PathBuf,
+    /// Objects, refs, config and hooks.
+    pub common_dir: PathBuf,
+}
+
+/// The members of a folder of git directories.
+pub(super) enum Members {
+    Each(Vec<PathBuf>),
+    TooMany,
+}
+
+impl Repository {
+    /// The repository of `worktree`. One that lies elsewhere counts only if it points back.
+    pub fn find(files: &dyn Files, worktree: &Path) -> Option<Self> {
+        let dot_git = resolve(files, &worktree.join(".git"));
+        let git_dir = match dot_git.entry {
+            Entry::Folder => dot_git.path.clone(),
+            Entry::File => {
+                let text = files.read(&dot_git.path)?;
+                resolve(files, &worktree.join(path_in(text.strip_prefix(b"gitdir:")?))).path
+            }
+            _ => return None,
+        };
+        if git_dir.starts_with(worktree) {
+            return Some(Self { common_dir: git_dir.clone(), git_dir });
+        }
+        if worktree_of(files, &git_dir).is_some_and(|named| named == worktree) {
+            return Some(Self { common_dir: git_dir.clone(), git_dir });
+        }
+        let common_dir = git_dir
+            .parent()
+            .filter(|parent| parent.ends_with("worktrees"))?
+            .parent()?
+            .to_path_buf();
+        let back = git_dir.join(path_in(&files.read(&git_dir.join("gitdir"))?));
+        let points_back = resolve(files, back.parent()?).path == worktree;
+        (points_back && files.entry(&common_dir.join("HEAD")) != Entry::Absent)
+            .then_some(Self { git_dir, common_dir })
+    }
+
+    /// The git directories of linked worktrees.
+    pub fn linked(&self, files: &dyn Files) -> Members {
+        let folder = self.common_dir.join("worktrees");
+        match subfolders(files, &folder) {
+            Some(found) => Members::Each(found),
+            None => Members::TooMany,
+        }
+    }
+
+    /// The git directories of submodules, at any depth.
+    pub fn submodules(&self, files: &dyn Files, of: &Path) -> Members {
+        let (mut found, mut queue) = (Vec::new(), vec![of.join("modules")]);
+        for _ in 0..4 * MOST_GUARDED_SINGLY {
+            let Some(folder) = queue.pop() else { return Members::Each(found) };
+            let Some(inside) = subfolders(files, &folder) else { break };
+            for path in inside {
+                if files.entry(&path.join("config")) == Entry::Absent {
+                    queue.push(path);
+                } else {
+                    queue.push(path.join("modules"));
+                    found.push(path);
+                }
+            }
+            if found.len() > MOST_GUARDED_SINGLY {
+                break;
+            }
+        }
+        Members::TooMany
+    }
+}
+
+/// `None` if the folder is too full, or cannot be listed.
+fn subfolders(files: &dyn Files, folder: &Path) -> Option<Vec<PathBuf>> {
+    match files.entry(folder) {
+        Entry::Folder => {}
+        Entry::Absent => return Some(Vec::new()),
+        _ => return None,
+    }
+    let names = files
+        .list(folder, MOST_GUARDED_SINGLY + 1)
+        .filter(|names| names.len() <= MOST_GUARDED_SINGLY)?;
+    Some(
+        names
+            .iter()
+            .map(|name| folder.join(name))
+            .filter(|path| files.entry(path) == Entry::Folder)
+            .collect(),
+    )
+}
+
+fn path_in(text: &[u8]) -> &Path {
+    Path::new(OsStr::from_bytes(text.trim_ascii()))
+}
+
+/// The worktree that a submodule's git directory names.
+pub(super) fn worktree_of(files: &dyn Files, git_dir: &Path) -> Option<PathBuf> {
+    let config = files.read(&git_dir.join("config"))?;
+    let named = settings(&config).filter(|setting| setting.is("core", "worktree")).last()?.path();
+    Some(resolve(files, &git_dir.join(named)).path)
+}
+
+/// One line of a git config.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Setting {
+    /// In lower case, without its subsection.
+    pub section: String,
+    /// In lower case.
+    pub key: String,
+    pub value: Vec<u8>,
+}
+
+impl Setting {
+    pub fn is(&self, section: &str, key: &str) -> bool {
+        self.section == section && self.key == key
+    }
+
+    pub fn path(&self) -> PathBuf {
+        OsStr::from_bytes(&self.value).into()
+    }
+}
+
+/// Reads a config as git writes it, a setting a line. Any other line comes out as a setting
+/// with an odd key, so a caller that accepts only known keys refuses it.
+pub fn settings(config: &[u8]) -> impl Iterator<Item = Setting> {
+    let lower = |bytes: &[u8]| String::from_utf8_lossy(bytes.trim_ascii()).to_lowercase();
+    let mut section = String::new();
+    config.split(|byte| *byte == b'\n').filter_map(move |line| {
+        let mut line = line.trim_ascii();
+        while let (Some(b'['), Some(end)) =
+            (line.first(), line.iter().position(|byte| *byte == b']'))
+        {
+            section = lower(line[1..end].split(|byte| b" \t.\"".contains(byte)).next()?);
+            line = line[end + 1..].trim_ascii();
+        }
+        if matches!(line.first(), None | Some(b'#' | b';')) {
+            return None;
+        }
+        let mut halves = line.splitn(2, |byte| *byte == b'=');
+        let key = lower(halves.next()?);
+        Some(Setting {
+            section: section.clone(),
+            key,
+            value: unquote(halves.next().unwrap_or_default()),
+        })
+    })
+}
+
+fn unquote(text: &[u8]) -> Vec<u8> {
+    let (mut value, mut quoted, mut bytes) = (Vec::new(), false, text.iter());
+    while let Some(byte) = bytes.next() {
+        match byte {
+            b'"' => quoted = !quoted,
+            b'#' | b';' if !quoted => break,
+            b'\\' => value.extend(bytes.next()),
+            _ => value.push(*byte),
+        }
+    }
+    value.trim_ascii().to_vec()
+}
+
+/// Whether a config holds only what `git init`, `clone`, `remote add` and naming an author write.
+pub fn is_harmless(config: &[u8]) -> bool {
+    #[rustfmt::skip]
+    const KEYS: &[(&str, &[&str])] = &[
+        ("core", &["repositoryformatversion", "filemode", "bare", "logallrefupdates", "ignorecase", "symlinks", "autocrlf"]),
+        ("extensions", &["objectformat", "refstorage"]),
+        ("user", &["name", "email"]),
+        ("remote", &["url", "fetch"]),
+        ("branch", &["remote", "merge"]),
+    ];
+    // A continued line would be read differently by git, and `::` names a transport program.
+    let tricky = config.contains(&b'\\') || config.windows(2).any(|pair| pair == b"::");
+    !tricky
+        && settings(config).all(|setting| {
+            KEYS.iter()
+                .any(|(section, keys)| *section == setting.section && keys.contains(&&*setting.key))
+        })
+}
