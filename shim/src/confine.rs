@@ -1,0 +1,66 @@
+//! Confinement, as one ordered list of steps. Any step that fails keeps every tool from starting.
+
+use std::fs::File;
+use std::os::fd::OwnedFd;
+
+use anyhow::{Context, Result};
+use nix::sched::{CloneFlags, unshare};
+use pinfold_policy::posture::Network;
+use rustix::process::{self, DumpableBehavior, Resource, Rlimit, Signal};
+
+use crate::protocol::Plan;
+use crate::syscalls::Keys;
+use crate::{filter, guards, mounts, network, privileges, ruleset, sys};
+
+pub struct Cell {
+    pub keys: Keys,
+    pub null: OwnedFd,
+    pub for_supervisor: Vec<OwnedFd>,
+}
+
+/// Lets go of what the supervisor's own parent passed down.
+pub fn detach() -> Result<()> {
+    sys::close_from(3).context("closing inherited descriptors")?;
+    sys::default_signals();
+    process::umask(rustix::fs::Mode::empty());
+    rustix::thread::set_name(crate::NAME)?;
+    unshare(CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_NEWIPC)
+        .context("making the mount and IPC namespaces")
+}
+
+pub fn confine(plan: &Plan) -> Result<Cell> {
+    let posture = &plan.posture;
+    let hard = process::getrlimit(Resource::Nofile).maximum;
+
+    // From here on, paths are opened with the caller's rights alone.
+    privileges::become_caller(&posture.user).context("taking the caller's identity")?;
+    // A change of identity resets both, so they follow it. Tools cannot trace an undumpable shim.
+    process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+    process::set_parent_process_death_signal(Some(Signal::KILL))?;
+
+    let sockets = match posture.network {
+        Network::Host => Vec::new(),
+        _ => network::isolate(plan).context("making the network namespace")?,
+    };
+    let agent = mounts::build(plan)?;
+    let vanished = guards::apply(&posture.guards)?;
+    if let Some(guard) = vanished.first() {
+        anyhow::bail!("{} went away while the cell was being made; try again", guard.path);
+    }
+    process::chdir("/")?;
+    let null =
+        File::options().read(true).write(true).open("/dev/null").context("opening /dev/null")?;
+    process::setrlimit(Resource::Nofile, Rlimit { current: plan.open_files, maximum: hard })?;
+
+    // Landlock forbids mounting, and both it and seccomp need "no new privileges" first.
+    privileges::drop_all().context("dropping capabilities")?;
+    ruleset::restrict(&posture.landlock).context("applying Landlock")?;
+    // Last, because the supervisor answers trapped calls only once it holds the listener.
+    let keys = Keys::random()?;
+    let listener = filter::install(posture.seccomp, keys)?;
+    Ok(Cell {
+        keys,
+        null: null.into(),
+        for_supervisor: std::iter::once(listener).chain(agent).chain(sockets).collect(),
+    })
+}

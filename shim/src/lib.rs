@@ -1,0 +1,64 @@
+//! Process 1 of a cell. It turns a posture into a confined process, then starts runs in it.
+//!
+//! The shim is freshly executed, has one thread, and talks to the supervisor on its standard
+//! input. When that socket closes it exits, and the kernel ends every process in the cell.
+
+mod confine;
+mod filter;
+pub mod guards;
+mod launch;
+mod mounts;
+mod network;
+mod privileges;
+pub mod protocol;
+mod ruleset;
+mod runs;
+#[allow(unsafe_code)]
+pub mod sys;
+pub mod syscalls;
+mod terminal;
+
+use std::os::fd::AsFd;
+use std::process::ExitCode;
+
+pub use filter::try_filter;
+pub use mounts::try_proc;
+use pinfold_wire::Inbox;
+pub use ruleset::usable_abi;
+
+use crate::protocol::{MAX_ORDER, Notice, Plan};
+
+/// The `argv[0]` under which the `pinfold` binary is the shim.
+pub const NAME: &std::ffi::CStr = c"pinfold-shim";
+
+pub fn main() -> ExitCode {
+    match serve() {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            _ = pinfold_wire::send(
+                rustix::stdio::stdin(),
+                &Notice::Broken(format!("{error:#}")),
+                &[],
+            );
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn serve() -> anyhow::Result<()> {
+    let control = rustix::stdio::stdin();
+    anyhow::ensure!(std::process::id() == 1, "the shim must be process 1 of a new namespace");
+    confine::detach()?;
+    let mut inbox = Inbox::new(MAX_ORDER);
+    let plan: Plan = inbox.receive(control)?;
+    let cell = confine::confine(&plan)?;
+    let handed: Vec<_> = cell.for_supervisor.iter().map(AsFd::as_fd).collect();
+    pinfold_wire::send(control, &Notice::Ready, &handed)?;
+    drop(cell.for_supervisor);
+    let launcher = launch::Launcher {
+        keys: cell.keys,
+        null: cell.null,
+        helpers: plan.posture.landlock.executable,
+    };
+    runs::serve(control, inbox, launcher)
+}

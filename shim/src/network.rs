@@ -1,0 +1,33 @@
+//! A network of the cell's own: a loopback, and the gateway's sockets on it.
+
+use std::net::{TcpListener, UdpSocket};
+use std::os::fd::OwnedFd;
+
+use anyhow::{Context, Result};
+use nix::sched::{CloneFlags, unshare};
+use rustix::net::{AddressFamily, SocketType, socket};
+
+use crate::protocol::Plan;
+use crate::sys;
+
+pub fn isolate(plan: &Plan) -> Result<Vec<OwnedFd>> {
+    unshare(CloneFlags::CLONE_NEWNET)?;
+    let handle = socket(AddressFamily::INET, SocketType::DGRAM, None)?;
+    sys::loopback_up(&handle).context("raising the loopback")?;
+    let mut sockets = Vec::new();
+    for (index, address) in plan.listeners.iter().enumerate() {
+        if !address.ip().is_loopback() && !address.ip().is_unspecified() {
+            sys::add_loopback_address(&handle, index, *address.ip())
+                .with_context(|| format!("adding {address}"))?;
+        }
+        sockets.push(
+            TcpListener::bind(address).with_context(|| format!("listening on {address}"))?.into(),
+        );
+    }
+    if let Some(address) = plan.resolver {
+        sockets.push(
+            UdpSocket::bind(address).with_context(|| format!("listening on {address}"))?.into(),
+        );
+    }
+    Ok(sockets)
+}
