@@ -1,0 +1,246 @@
+//! `pinfold run`: hands one program to the supervisor, and stands between it and the caller.
+
+mod relay;
+mod signals;
+mod terminal;
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::Write;
+use std::os::fd::AsFd;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use nix::sys::signal::Signal;
+use pinfold_client::protocol::{
+    Finished, Input, Output, Release, Report, Resize, Run, SendSignal, Waiting,
+};
+use pinfold_client::{Client, Incoming};
+use pinfold_policy::OsText;
+use relay::{Plumbing, Relay};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use serde_json::Value;
+use signals::Signals;
+use terminal::Screen;
+
+use crate::posture::Choice;
+use crate::{link, output};
+
+const AFTER_HELP: &str = "Examples:
+  pinfold run --mode plan -- git log -3
+  pinfold run --deny gitPush --timeout 10m -- cargo test
+
+Exit status: the tool's own, or 128 + a signal; 124 timed out; 125 Pinfold failed or refused;
+126 not executable; 127 not found.";
+
+#[derive(clap::Args)]
+#[command(after_help = AFTER_HELP)]
+pub struct Args {
+    #[command(flatten)]
+    choice: Choice,
+    /// End the program and all that it started after this long, as in 30s
+    #[arg(long, value_name = "TIME", value_parser = parse_timeout)]
+    timeout: Option<Duration>,
+    /// Write the report, as JSON, to this file
+    #[arg(long, value_name = "FILE")]
+    report: Option<PathBuf>,
+    /// Do not print what was denied
+    #[arg(long, short)]
+    quiet: bool,
+    /// The program and its arguments. No shell reads them
+    #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
+    argv: Vec<OsString>,
+}
+
+fn parse_timeout(text: &str) -> Result<Duration, String> {
+    let time = text
+        .parse()
+        .map(Duration::from_secs)
+        .or_else(|_| humantime::parse_duration(text))
+        .map_err(|error| error.to_string())?;
+    if time.as_millis() > 0 {
+        Ok(time)
+    } else {
+        Err("it must be at least 1ms; leave it out for no limit".into())
+    }
+}
+
+/// It is opened first and follows no link, so that no tool can lead the report onto a host file.
+fn open_report(path: &Path) -> Result<File> {
+    let flags = if path.starts_with("/dev") || path.starts_with("/proc") {
+        0
+    } else {
+        nix::libc::O_NOFOLLOW
+    };
+    let file =
+        File::options().write(true).create(true).truncate(true).custom_flags(flags).open(path);
+    file.with_context(|| {
+        format!(
+            "cannot write the report to {}{}",
+            OsText::from(path),
+            if path.is_symlink() { ", which is a link" } else { "" }
+        )
+    })
+}
+
+impl Args {
+    pub fn execute(mut self) -> Result<ExitCode> {
+        let (policy, report_file) =
+            (self.choice.policy.take(), self.report.as_deref().map(open_report).transpose()?);
+        let umask = rustix::process::umask(rustix::fs::Mode::RWXG | rustix::fs::Mode::RWXO);
+        rustix::process::umask(umask);
+        let call = Run {
+            argv: self.argv.into_iter().map(Into::into).collect(),
+            cwd: Some(std::env::current_dir().context("cannot find the current folder")?.into()),
+            umask: Some(umask.bits()),
+            timeout_ms: self.timeout.map(|time| time.as_millis().try_into().unwrap_or(u64::MAX)),
+            replace_env: true,
+            stream: true,
+            exact: true,
+            ..self.choice.into_call()?.into()
+        };
+        let report = link::with_client(policy, |client| attend(client, call))?;
+        if let Some(mut file) = report_file {
+            file.write_all(&pinfold_wire::encode(&report)?).context("cannot write the report")?;
+        }
+        report.error.iter().for_each(output::remark);
+        if !self.quiet {
+            if let (true, Some(time)) = (report.timed_out, self.timeout) {
+                output::remark(format_args!(
+                    "timed out after {}",
+                    humantime::format_duration(time)
+                ));
+            }
+            _ = std::io::stderr()
+                .write_all(output::explain(&report.denials, &report.run).as_bytes());
+        }
+        Ok(ExitCode::from(report.status() as u8))
+    }
+}
+
+struct Attendant<'a> {
+    client: &'a mut Client,
+    request: Value,
+    signals: Signals,
+    screen: Option<Screen>,
+    relays: Vec<Relay>,
+}
+
+fn attend(client: &mut Client, mut call: Run) -> Result<Report> {
+    let Plumbing { stdio, passed, relays, screen } = Plumbing::new()?;
+    (call.stdio, call.terminal) = (Some(stdio), screen.as_ref().map(Screen::describe));
+    let signals = Signals::catch()?;
+    let request = client.begin(&call, &passed.iter().map(AsFd::as_fd).collect::<Vec<_>>())?.into();
+    drop(passed);
+    let mut attendant = Attendant { client, request, signals, screen, relays };
+    let report = attendant.wait()?;
+    drop((attendant.screen, attendant.signals));
+    let unfinished: Vec<_> = attendant.relays.into_iter().filter_map(Relay::finish).collect();
+    if !unfinished.is_empty() {
+        _ = attendant.client.notify(
+            &Release { descriptors: unfinished.len() },
+            &unfinished.iter().map(AsFd::as_fd).collect::<Vec<_>>(),
+        );
+    }
+    Ok(report)
+}
+
+impl Attendant<'_> {
+    fn wait(&mut self) -> Result<Report> {
+        loop {
+            let keys = self.screen.as_ref().map(Screen::keys);
+            let mut fds = vec![
+                PollFd::new(&*self.client, PollFlags::IN),
+                PollFd::new(&self.signals, PollFlags::IN),
+            ];
+            fds.extend(self.relays.iter().filter_map(Relay::awaited));
+            fds.extend(keys.flatten().map(|keys| PollFd::from_borrowed_fd(keys, PollFlags::IN)));
+            // Whether the keyboard is this run's to read can change without notice.
+            let patience = keys.map(|_| Timespec { tv_sec: 0, tv_nsec: 200_000_000 });
+            rustix::io::retry_on_intr(|| poll(&mut fds, patience.as_ref()))?;
+            let ready: Vec<bool> = fds.iter().map(|fd| !fd.revents().is_empty()).collect();
+            let mut others = ready[2..].iter().copied();
+            for relay in self.relays.iter_mut().filter(|relay| relay.awaited().is_some()) {
+                if others.next() == Some(true) {
+                    relay.step();
+                }
+            }
+            if let Some((data, end)) =
+                self.screen.as_mut().filter(|_| others.next() == Some(true)).and_then(Screen::read)
+            {
+                self.client.notify(&Input { request: self.request.clone(), data, end }, &[])?;
+            }
+            if ready[1] {
+                self.pass_signal()?;
+            }
+            if ready[0] {
+                self.client.fill().map_err(pinfold_client::ClientError::from)?;
+                while let Some(incoming) = self.client.arrived()? {
+                    if incoming.method.is_none() {
+                        return Ok(incoming.body::<Finished>()?.report);
+                    }
+                    self.hear(incoming)?;
+                }
+            }
+        }
+    }
+
+    fn hear(&mut self, incoming: Incoming) -> Result<()> {
+        match (incoming.method.as_deref(), &self.screen) {
+            (Some("run.output"), Some(screen)) => {
+                screen.show(incoming.body::<Output>()?.data.as_bytes())
+            }
+            // Ctrl-Z went to the cell's terminal, so the caller's job has not been stopped yet.
+            (Some("run.stopped"), Some(screen)) if screen.is_raw() => self.suspend(true)?,
+            (Some("run.waiting"), _) => {
+                let Waiting { approval_id: id, summary, .. } = incoming.body()?;
+                let end = if self.screen.is_some() { "\r\n" } else { "\n" };
+                _ = write!(
+                    std::io::stderr(),
+                    "pinfold: waiting for `pinfold approvals approve {id}`: {}{end}",
+                    pinfold_policy::printable(&summary)
+                );
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn signal(&self, signal: Signal) -> Result<()> {
+        Ok(self
+            .client
+            .notify(&SendSignal { request: self.request.clone(), signal: signal as i32 }, &[])?)
+    }
+
+    fn pass_signal(&mut self) -> Result<()> {
+        match self.signals.next()? {
+            None => Ok(()),
+            Some(Signal::SIGWINCH | Signal::SIGCONT) => self.refresh(),
+            // Without a terminal the tool's process group is orphaned, and would ignore SIGTSTP.
+            Some(Signal::SIGTSTP) => self
+                .signal(if self.screen.is_some() { Signal::SIGTSTP } else { Signal::SIGSTOP })
+                .and_then(|()| self.suspend(false)),
+            Some(signal) => self.signal(signal),
+        }
+    }
+
+    /// Stops until the shell continues this job, then continues the tool.
+    fn suspend(&mut self, whole_job: bool) -> Result<()> {
+        self.screen.iter_mut().for_each(Screen::restore);
+        self.signals.stop(whole_job)?;
+        self.refresh().and_then(|()| self.signal(Signal::SIGCONT))
+    }
+
+    fn refresh(&mut self) -> Result<()> {
+        let Some(screen) = &mut self.screen else { return Ok(()) };
+        screen.take_over();
+        let size = screen.describe();
+        Ok(self.client.notify(
+            &Resize { request: self.request.clone(), rows: size.rows, columns: size.columns },
+            &[],
+        )?)
+    }
+}

@@ -1,0 +1,167 @@
+//! Joins the caller's standard streams to pipes, the only descriptors that may enter a cell.
+//!
+//! Output is relayed even when it is a pipe already. A background process would otherwise hold it
+//! open, and `$(pinfold run ...)` would not return.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use anyhow::Result;
+use pinfold_client::protocol::Attach;
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::fs::{FileType, SeekFrom, Stat};
+use rustix::io::{Errno, ioctl_fionread};
+use rustix::pipe::{PipeFlags, SpliceFlags, fcntl_setpipe_size, pipe_with, splice};
+use rustix::stdio::{stderr, stdin, stdout};
+
+use super::terminal::Screen;
+
+const USUAL_PIPE: usize = 64 << 10;
+const LARGE_PIPE: usize = 1 << 20;
+
+pub struct Plumbing {
+    pub stdio: [Attach; 3],
+    pub passed: Vec<OwnedFd>,
+    pub relays: Vec<Relay>,
+    pub screen: Option<Screen>,
+}
+
+impl Plumbing {
+    pub fn new() -> Result<Self> {
+        let mut plumbing = Self {
+            stdio: [Attach::Descriptor; 3],
+            passed: Vec::new(),
+            relays: Vec::new(),
+            screen: Screen::find(),
+        };
+        let mut last_output: Option<Stat> = None;
+        for (index, host) in [stdin(), stdout(), stderr()].into_iter().enumerate() {
+            let stat = rustix::fs::fstat(host)?;
+            let kind = FileType::from_raw_mode(stat.st_mode);
+            if kind == FileType::CharacterDevice && stat.st_rdev == rustix::fs::makedev(1, 3) {
+                plumbing.stdio[index] = Attach::Null;
+            } else if kind == FileType::CharacterDevice && rustix::termios::isatty(host) {
+                plumbing.stdio[index] = Attach::Terminal;
+            } else if index == 0
+                && pinfold_wire::is_own_pipe(host, rustix::process::geteuid().as_raw())
+            {
+                plumbing.passed.push(host.try_clone_to_owned()?);
+            } else if let (Some(pipe), true) = (
+                plumbing.passed.last(),
+                last_output
+                    .is_some_and(|last| (last.st_dev, last.st_ino) == (stat.st_dev, stat.st_ino)),
+            ) {
+                // One pipe for both keeps their order.
+                plumbing.passed.push(pipe.try_clone()?);
+            } else {
+                let (read, write) = pipe_with(PipeFlags::CLOEXEC)?;
+                let unread = (index == 0).then(|| read.try_clone()).transpose()?;
+                let (ours, theirs) = if index == 0 { (write, read) } else { (read, write) };
+                plumbing.relays.push(Relay {
+                    host,
+                    pipe: Some(ours),
+                    unread,
+                    is_full: false,
+                    has_grown: false,
+                });
+                plumbing.passed.push(theirs);
+                last_output = (index > 0).then_some(stat);
+            }
+        }
+        Ok(plumbing)
+    }
+}
+
+pub struct Relay {
+    host: BorrowedFd<'static>,
+    /// Closed at the end, which the tool sees as the end of its input, or as a broken pipe.
+    pipe: Option<OwnedFd>,
+    /// For input: the tool's end of the pipe.
+    unread: Option<OwnedFd>,
+    is_full: bool,
+    has_grown: bool,
+}
+
+/// Waits even where the caller has made the descriptor non-blocking.
+pub fn write_all(to: BorrowedFd, mut bytes: &[u8]) -> Result<(), Errno> {
+    while !bytes.is_empty() {
+        match rustix::io::write(to, bytes) {
+            Err(Errno::AGAIN) => _ = poll(&mut [PollFd::new(&to, PollFlags::OUT)], None),
+            Err(Errno::INTR) => {}
+            written => bytes = &bytes[written?..],
+        }
+    }
+    Ok(())
+}
+
+impl Relay {
+    fn ends(&self) -> Option<(BorrowedFd<'_>, BorrowedFd<'_>)> {
+        let pipe = self.pipe.as_ref()?.as_fd();
+        Some(if self.unread.is_some() { (self.host, pipe) } else { (pipe, self.host) })
+    }
+
+    pub fn awaited(&self) -> Option<PollFd<'_>> {
+        let (from, to) = self.ends()?;
+        Some(if self.is_full {
+            PollFd::from_borrowed_fd(to, PollFlags::OUT)
+        } else {
+            PollFd::from_borrowed_fd(from, PollFlags::IN)
+        })
+    }
+
+    /// Call it when what [`Self::awaited`] gave is ready. Returns how many bytes it moved.
+    pub fn step(&mut self) -> usize {
+        let Some((from, to)) = self.ends() else { return 0 };
+        let moved = match splice(from, None, to, None, LARGE_PIPE, SpliceFlags::NONBLOCK) {
+            // The kernel cannot splice to a file that is open for appending, or from some devices.
+            Err(Errno::INVAL) => {
+                let mut chunk = vec![0; if self.unread.is_some() { 4096 } else { USUAL_PIPE }];
+                let is_ready = |fd, flags| {
+                    poll(&mut [PollFd::from_borrowed_fd(fd, flags)], Some(&Default::default()))
+                        == Ok(1)
+                };
+                match is_ready(from, PollFlags::IN) && is_ready(to, PollFlags::OUT) {
+                    true => rustix::io::read(from, &mut chunk)
+                        .and_then(|count| write_all(to, &chunk[..count]).map(|()| count)),
+                    false => Err(Errno::AGAIN),
+                }
+            }
+            moved => moved,
+        };
+        if moved.is_ok_and(|count| count >= USUAL_PIPE / 2) && !self.has_grown {
+            _ = (fcntl_setpipe_size(from, LARGE_PIPE), fcntl_setpipe_size(to, LARGE_PIPE));
+            self.has_grown = true;
+        }
+        match moved {
+            Ok(1..) => self.is_full = false,
+            // One side was ready, so it is the other's turn to be waited for.
+            Err(Errno::AGAIN) => self.is_full = !self.is_full,
+            Ok(0) | Err(Errno::PIPE) => self.pipe = None,
+            Err(errno) => {
+                crate::output::remark(format_args!("cannot relay a standard stream: {errno}"));
+                self.pipe = None;
+            }
+        }
+        moved.unwrap_or(0)
+    }
+
+    /// After the run. Returns the pipe, if a background process may still write to it.
+    pub fn finish(mut self) -> Option<OwnedFd> {
+        if let Some(unread) = self.unread {
+            // As without Pinfold, the next program reads a file from where the tool stopped.
+            _ = ioctl_fionread(unread)
+                .and_then(|count| rustix::fs::seek(self.host, SeekFrom::Current(-(count as i64))));
+            return None;
+        }
+        let mut left = ioctl_fionread(self.pipe.as_ref()?).ok()? as usize;
+        while left > 0 {
+            _ = poll(&mut [self.awaited()?], None);
+            left = left.saturating_sub(self.step());
+        }
+        let has_writer = |pipe: &OwnedFd| {
+            let mut fds = [PollFd::new(pipe, PollFlags::IN)];
+            poll(&mut fds, Some(&Default::default())).is_ok()
+                && !fds[0].revents().contains(PollFlags::HUP)
+        };
+        self.pipe.filter(has_writer)
+    }
+}

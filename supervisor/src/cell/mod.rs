@@ -1,0 +1,192 @@
+//! A living cell, as the supervisor holds it.
+
+mod cgroup;
+mod launch;
+mod pool;
+
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Instant;
+
+pub use cgroup::{Cgroup, Usage, controllers};
+pub use launch::{Image, Order as Commission};
+use parking_lot::Mutex;
+use pinfold_client::protocol::{Code, Error};
+use pinfold_shim::protocol::{Exit, NotStarted, Notice, Order, Start};
+use pinfold_wire::Inbox;
+pub use pool::Pool;
+use tokio::sync::Notify;
+use tokio::sync::mpsc::UnboundedSender;
+use tokio_util::sync::CancellationToken;
+
+use crate::ledger::Ledger;
+use crate::line::Line;
+use crate::quota::Share;
+use crate::survey::Survey;
+use crate::warden;
+
+/// What a run hears from its cell.
+#[derive(Debug)]
+pub enum News {
+    Terminal(OwnedFd),
+    Stopped,
+    /// The gateway holds a request until this approval is decided.
+    Waiting(i64, String),
+    NotStarted(NotStarted),
+    Exited(Exit),
+    /// The cell ended under the run.
+    Lost(String),
+}
+
+/// Dropping it ends every process in it.
+pub struct Cell {
+    link: Arc<Link>,
+    pub ledger: Arc<Ledger>,
+    pub warden: warden::Handle,
+    pub cgroup: Option<Arc<Cgroup>>,
+    /// The survey whose guards are in place.
+    survey: Mutex<Arc<Survey>>,
+    last_used: Mutex<Instant>,
+    /// No new run will come, so what the present ones leave behind must end with them.
+    retired: AtomicBool,
+    _share: Share,
+}
+
+/// The part that the task listening to the shim shares.
+struct Link {
+    line: Line,
+    shim: Arc<OwnedFd>,
+    empty: AtomicBool,
+    swept: Notify,
+    /// The shim has closed its socket, or is being killed.
+    closing: CancellationToken,
+    /// Every process is gone, and the cgroup too.
+    ended: CancellationToken,
+}
+
+impl Link {
+    fn kill(&self) {
+        self.closing.cancel();
+        _ = rustix::process::pidfd_send_signal(&self.shim, rustix::process::Signal::KILL);
+    }
+
+    /// Passes the shim's notices on until it ends, and says why it did.
+    async fn listen(&self, mut inbox: Inbox, ledger: &Ledger) -> std::io::Result<String> {
+        loop {
+            while let Some(notice) = inbox.message()? {
+                match notice {
+                    Notice::Broken(why) => return Ok(why),
+                    Notice::Terminal(tag) => {
+                        let master = inbox
+                            .take_fds(1)
+                            .and_then(|mut fds| fds.pop())
+                            .ok_or(std::io::ErrorKind::InvalidData)?;
+                        ledger.tell(tag, News::Terminal(master));
+                    }
+                    Notice::Stopped(tag) => ledger.tell(tag, News::Stopped),
+                    Notice::NotStarted(tag, why) => ledger.tell(tag, News::NotStarted(why)),
+                    Notice::Exited(tag, exit) => {
+                        self.empty.store(exit.cell_empty, Relaxed);
+                        ledger.tell(tag, News::Exited(exit));
+                    }
+                    Notice::Empty => self.empty.store(true, Relaxed),
+                    Notice::Swept => self.swept.notify_waiters(),
+                    Notice::Ready => {}
+                }
+            }
+            if !self.line.fill(&mut inbox).await? {
+                return Ok("its first process was killed".into());
+            }
+        }
+    }
+}
+
+impl Cell {
+    /// Opens a run's book. From here on, it hears of its process or of the cell's end.
+    pub fn open(&self, start: Arc<Start>, news: UnboundedSender<News>) {
+        if self.link.ended.is_cancelled() {
+            _ = news.send(News::Lost("it was stopped".into()));
+        }
+        self.ledger.open(start, news);
+    }
+
+    /// A failure shows as [`News::Lost`].
+    pub async fn order(&self, order: &Order, fds: &[BorrowedFd<'_>]) {
+        if self.link.line.send(order, fds).await.is_err() {
+            self.link.kill();
+        }
+    }
+
+    pub fn is_alive(&self) -> bool {
+        !self.link.closing.is_cancelled()
+    }
+
+    pub fn is_retired(&self) -> bool {
+        self.retired.load(Relaxed)
+    }
+
+    /// Completes when the cell begins to end.
+    pub fn closing(&self) -> CancellationToken {
+        self.link.closing.clone()
+    }
+
+    pub fn kill(&self) {
+        self.link.kill();
+    }
+
+    /// Returns once no process of the cell is left.
+    pub async fn end(&self) {
+        self.link.kill();
+        self.link.ended.cancelled().await;
+    }
+
+    /// Ends all but the runs in progress.
+    async fn retire(self: Arc<Self>) {
+        self.retired.store(true, Relaxed);
+        // Each run holds the cell, from before it opens its book.
+        if Arc::strong_count(&self) == 1 {
+            return self.end().await;
+        }
+        let swept = self.link.swept.notified();
+        self.order(&Order::Sweep, &[]).await;
+        if tokio::time::timeout(
+            std::time::Duration::from_secs(6),
+            self.link.closing.run_until_cancelled(swept),
+        )
+        .await
+        .is_err()
+        {
+            self.end().await;
+        }
+    }
+
+    /// Brings the guards up to date with what the host looks like now.
+    async fn adopt(&self, survey: &Arc<Survey>) -> Result<(), Error> {
+        self.touch();
+        if !Arc::ptr_eq(&self.survey.lock(), survey) {
+            self.warden.adopt(survey.posture.clone()).await.map_err(|error| {
+                self.kill();
+                Code::CANNOT_CONFINE.because(error)
+            })?;
+            *self.survey.lock() = survey.clone();
+        }
+        Ok(())
+    }
+
+    pub fn touch(&self) {
+        *self.last_used.lock() = Instant::now();
+    }
+
+    /// How long it has had no run and no process.
+    fn idle_since(self: &Arc<Self>) -> Option<Instant> {
+        (Arc::strong_count(self) == 1 && self.link.empty.load(Relaxed))
+            .then(|| *self.last_used.lock())
+    }
+}
+
+impl Drop for Cell {
+    fn drop(&mut self) {
+        self.link.kill();
+    }
+}

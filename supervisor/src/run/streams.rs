@@ -1,0 +1,303 @@
+//! A run's standard streams: pipes or a terminal on the cell's side, messages on the caller's.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use pinfold_client::protocol::{
+    Attach, Code, DEFAULT_MAX_OUTPUT, Error, Output, OutputStream, Run,
+};
+use pinfold_policy::OsText;
+use pinfold_shim::protocol::Stream;
+use rustix::buffer::spare_capacity;
+use rustix::fs::OFlags;
+use rustix::pipe::{PipeFlags, pipe_with};
+use serde_json::Value;
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+use tokio::sync::SetOnce;
+use tokio::sync::mpsc::UnboundedReceiver;
+use tokio_util::sync::CancellationToken;
+
+use super::remote::Piece;
+use crate::api::Session;
+
+const CHUNK: usize = 64 << 10;
+/// The most that a pipe can hold, and so the most that a finished process can have left in one.
+const MOST_BUFFERED: usize = 1 << 20;
+
+type End = Arc<AsyncFd<OwnedFd>>;
+
+pub struct Streams {
+    /// The supervisor's ends of the pipes that it made.
+    pipes: Mutex<[Option<End>; 3]>,
+    terminal: SetOnce<End>,
+    closed: CancellationToken,
+}
+
+#[derive(Default)]
+pub struct Captured {
+    pub text: OsText,
+    pub truncated: bool,
+}
+
+pub fn missing_descriptors() -> Error {
+    Code::INVALID_PARAMS.because("the call came without its descriptors")
+}
+
+fn check_pipe(pipe: &OwnedFd, owner: u32) -> Result<(), Error> {
+    match pinfold_wire::is_own_pipe(pipe, owner) {
+        true => Ok(()),
+        false => {
+            Err(Code::INVALID_PARAMS.because("only an unnamed pipe that you own can enter a cell"))
+        }
+    }
+}
+
+fn register(fd: OwnedFd, interest: Interest) -> io::Result<End> {
+    rustix::fs::fcntl_setfl(&fd, OFlags::NONBLOCK)?;
+    crate::sys::watch(fd, interest).map(Arc::new)
+}
+
+impl Streams {
+    /// Also returns what the tool's three streams are, and the pipes among them.
+    pub fn open(
+        call: &Run,
+        passed: Vec<OwnedFd>,
+        caller: u32,
+        user: u32,
+    ) -> Result<(Self, [Stream; 3], Vec<OwnedFd>), Error> {
+        passed.iter().try_for_each(|pipe| check_pipe(pipe, caller))?;
+        let (mut ours, mut theirs) = ([None, None, None], passed);
+        let stdio = match call.stdio {
+            Some(stdio) => stdio.map(|attach| match attach {
+                Attach::Null => Stream::Null,
+                Attach::Descriptor => Stream::Pipe,
+                Attach::Terminal => Stream::Terminal,
+            }),
+            None if call.terminal.is_some() => [Stream::Terminal; 3],
+            None => {
+                let has_input = call.stdin.is_some() || call.keep_stdin;
+                for (index, end) in ours.iter_mut().enumerate().skip(usize::from(!has_input)) {
+                    let (read, write) = pipe_with(PipeFlags::CLOEXEC).map_err(io::Error::from)?;
+                    if user != rustix::process::getuid().as_raw() {
+                        // Or the tool could not reopen it as /dev/stdout.
+                        rustix::fs::fchown(&read, Some(rustix::fs::Uid::from_raw(user)), None)
+                            .map_err(io::Error::from)?;
+                    }
+                    let (own, other, interest) = if index == 0 {
+                        (write, read, Interest::WRITABLE)
+                    } else {
+                        (read, write, Interest::READABLE)
+                    };
+                    *end = Some(register(own, interest)?);
+                    theirs.push(other);
+                }
+                [if has_input { Stream::Pipe } else { Stream::Null }, Stream::Pipe, Stream::Pipe]
+            }
+        };
+        Ok((
+            Self {
+                pipes: Mutex::new(ours),
+                terminal: SetOnce::new(),
+                closed: CancellationToken::new(),
+            },
+            stdio,
+            theirs,
+        ))
+    }
+
+    /// If the terminal cannot be watched it is closed, which hangs the tool up.
+    pub fn attach_terminal(&self, master: OwnedFd) {
+        _ = register(master, Interest::READABLE | Interest::WRITABLE)
+            .map(|end| self.terminal.set(end));
+    }
+
+    pub fn resize(&self, ws_row: u16, ws_col: u16) {
+        if let Some(master) = self.terminal.get() {
+            _ = rustix::termios::tcsetwinsize(
+                master,
+                rustix::termios::Winsize { ws_row, ws_col, ws_xpixel: 0, ws_ypixel: 0 },
+            );
+        }
+    }
+
+    /// The run's first process has ended.
+    pub fn close(&self) {
+        self.closed.cancel();
+    }
+
+    /// Carries input and output until the run has ended and what it wrote has been taken.
+    pub async fn carry(
+        &self,
+        session: &Session,
+        request: &Value,
+        call: &Run,
+        pieces: UnboundedReceiver<Piece>,
+    ) -> [Captured; 2] {
+        let [mut stdin, mut stdout, stderr] = std::mem::take(&mut *self.pipes.lock());
+        if call.terminal.is_some() {
+            self.closed.run_until_cancelled(self.terminal.wait()).await;
+            (stdin, stdout) = (self.terminal.get().cloned(), self.terminal.get().cloned());
+        }
+        let sink =
+            |stream| Sink { session, request, call, stream, bytes: Vec::new(), truncated: false };
+        let fed = self.closed.run_until_cancelled(feed(stdin, call, pieces));
+        let (stdout, stderr, _) = tokio::join!(
+            self.pump(stdout, sink(OutputStream::Stdout)),
+            self.pump(stderr, sink(OutputStream::Stderr)),
+            fed
+        );
+        [stdout, stderr]
+    }
+
+    async fn pump(&self, from: Option<End>, mut sink: Sink<'_>) -> Captured {
+        let Some(from) = from else { return Captured::default() };
+        let mut chunk = Vec::with_capacity(CHUNK);
+        while let Some(count) = self.closed.run_until_cancelled(read(&from, &mut chunk)).await {
+            if count == 0 {
+                return sink.finish().await;
+            }
+            sink.take(&mut chunk).await;
+        }
+        // A background process may write for ever, so only what is there by now belongs to the run.
+        let mut left = MOST_BUFFERED;
+        loop {
+            match rustix::io::read(&from, spare_capacity(&mut chunk)) {
+                Ok(count @ 1..) if left > 0 => left = left.saturating_sub(count),
+                Ok(1..) | Err(rustix::io::Errno::AGAIN) => {
+                    tokio::spawn(discard(from));
+                    break;
+                }
+                _ => break,
+            }
+            sink.take(&mut chunk).await;
+        }
+        sink.finish().await
+    }
+}
+
+/// Any failure counts as the end: a terminal's master reports that as an error.
+async fn read(from: &End, chunk: &mut Vec<u8>) -> usize {
+    from.async_io(Interest::READABLE, |fd| Ok(rustix::io::read(fd, spare_capacity(chunk))?))
+        .await
+        .unwrap_or(0)
+}
+
+/// Keeps a background process from blocking on its output, or dying of `SIGPIPE`.
+async fn discard(from: End) {
+    while from.readable().await.is_ok() && read(&from, &mut Vec::with_capacity(CHUNK)).await > 0 {
+        // It must not keep the supervisor busy either.
+        tokio::time::sleep(std::time::Duration::from_millis(1)).await;
+    }
+}
+
+/// Takes over pipes that the command was relaying when its run ended.
+pub fn release(session: &Session, pipes: Vec<OwnedFd>) -> Result<(), Error> {
+    let (supervisor, uid) = (&session.supervisor, session.user.uid);
+    for pipe in pipes {
+        check_pipe(&pipe, uid)?;
+        let share = supervisor.released.take(
+            uid,
+            2 * supervisor.settings().policy.per_user.runs,
+            "runs",
+        )?;
+        let discarded = discard(register(pipe, Interest::READABLE)?);
+        tokio::spawn(async move { (discarded.await, share) });
+    }
+    Ok(())
+}
+
+async fn feed(to: Option<End>, call: &Run, mut pieces: UnboundedReceiver<Piece>) -> io::Result<()> {
+    let Some(to) = to else { return Ok(()) };
+    write(&to, call.stdin.as_ref().map(OsText::as_bytes).unwrap_or_default()).await?;
+    if !call.keep_stdin && call.terminal.is_none() {
+        return Ok(());
+    }
+    while let Some(piece) = pieces.recv().await {
+        write(&to, piece.data.as_bytes()).await?;
+        if piece.end && call.terminal.is_some() {
+            // Ctrl-D.
+            write(&to, b"\x04").await?;
+        }
+        _ = piece.written.send(());
+        if piece.end && call.terminal.is_none() {
+            break;
+        }
+    }
+    Ok(())
+}
+
+async fn write(to: &End, mut bytes: &[u8]) -> io::Result<()> {
+    while !bytes.is_empty() {
+        bytes = &bytes
+            [to.async_io(Interest::WRITABLE, |fd| Ok(rustix::io::write(fd, bytes)?)).await?..];
+    }
+    Ok(())
+}
+
+/// Where one stream's output goes: to the caller as it comes, or into the answer.
+struct Sink<'a> {
+    session: &'a Session,
+    request: &'a Value,
+    call: &'a Run,
+    stream: OutputStream,
+    bytes: Vec<u8>,
+    truncated: bool,
+}
+
+/// The length of `bytes` without a character that is cut off at its end.
+fn whole_characters(bytes: &[u8]) -> usize {
+    let is_cut = |at: &usize| {
+        str::from_utf8(&bytes[*at..])
+            .is_err_and(|error| error.valid_up_to() == 0 && error.error_len().is_none())
+    };
+    (bytes.len().saturating_sub(3)..bytes.len()).find(is_cut).unwrap_or(bytes.len())
+}
+
+impl Sink<'_> {
+    async fn take(&mut self, chunk: &mut Vec<u8>) {
+        if self.call.stream {
+            self.bytes.append(chunk);
+            let rest = self.bytes.split_off(if self.call.exact {
+                self.bytes.len()
+            } else {
+                whole_characters(&self.bytes)
+            });
+            self.send().await;
+            self.bytes = rest;
+        } else {
+            let room = self.call.max_output.unwrap_or(DEFAULT_MAX_OUTPUT) - self.bytes.len();
+            self.truncated |= chunk.len() > room;
+            self.bytes.extend_from_slice(&chunk[..chunk.len().min(room)]);
+            chunk.clear();
+        }
+    }
+
+    fn text(&mut self) -> OsText {
+        let bytes = std::mem::take(&mut self.bytes);
+        if self.call.exact {
+            OsText::from_bytes(bytes)
+        } else {
+            String::from_utf8_lossy(&bytes).into_owned().into()
+        }
+    }
+
+    async fn send(&mut self) {
+        if !self.bytes.is_empty() {
+            let output =
+                Output { request: self.request.clone(), stream: self.stream, data: self.text() };
+            self.session.notify("run.output", &output).await;
+        }
+    }
+
+    async fn finish(mut self) -> Captured {
+        if self.call.stream {
+            self.send().await;
+        } else if self.truncated && !self.call.exact {
+            self.bytes.truncate(whole_characters(&self.bytes));
+        }
+        Captured { text: self.text(), truncated: self.truncated }
+    }
+}

@@ -1,0 +1,7 @@
+//! Safe wrappers for the system calls that no library offers. All of the supervisor's `unsafe` is here.
+
+mod listener;
+mod misc;
+
+pub use listener::{Answer, Listener, Trapped};
+pub use misc::{activated_socket, connect_raw, peer_groups, use_built_in_name_services, watch};

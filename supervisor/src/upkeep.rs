@@ -1,0 +1,60 @@
+//! What a supervisor does by the clock.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+
+use crate::Supervisor;
+
+/// Short enough that a power cut loses at most a second.
+const TICK: Duration = Duration::from_millis(500);
+const TICKS_TO_A_CHECKPOINT: u64 = 20;
+const TICKS_TO_A_PRUNING: u64 = 120;
+
+impl Supervisor {
+    pub(crate) async fn keep_up(self: Arc<Self>) {
+        let (mut others, mut was_failing) = (None, false);
+        for tick in 1.. {
+            tokio::time::sleep(TICK).await;
+            let supervisor = self.clone();
+            let kept = tokio::task::spawn_blocking(move || supervisor.keep_trail(tick)).await;
+            if let (Ok(Err(error)), false) = (&kept, was_failing) {
+                tracing::error!(error = format!("{error:#}"), "cannot keep the trail");
+            }
+            was_failing = !matches!(kept, Ok(Ok(())));
+            self.pool.expire();
+            let version = self.store.others_version().ok();
+            if std::mem::replace(&mut others, version) != version {
+                for space in self.pool.spaces() {
+                    self.changed(space).await;
+                }
+            }
+        }
+    }
+
+    fn keep_trail(&self, tick: u64) -> Result<()> {
+        self.store.sync(self.lifetime)?;
+        if tick.is_multiple_of(TICKS_TO_A_CHECKPOINT) {
+            self.checkpoint()?;
+        }
+        if tick % TICKS_TO_A_PRUNING == 1 { self.prune() } else { Ok(()) }
+    }
+
+    fn prune(&self) -> Result<()> {
+        self.settings().policy.audit.retention.map_or(Ok(()), |keep| self.store.prune(keep.0))
+    }
+
+    fn checkpoint(&self) -> Result<()> {
+        if let Some(head) = self.store.checkpoint(self.lifetime)? {
+            tracing::info!(head, "signed the trail");
+        }
+        Ok(())
+    }
+
+    /// Leaves the trail pruned, signed and on the disk.
+    pub(crate) fn close_trail(&self) -> Result<()> {
+        let pruned = self.prune();
+        self.checkpoint().and(pruned)
+    }
+}

@@ -1,0 +1,200 @@
+//! Removing and renaming for a tool that may not delete.
+//!
+//! No such call is ever let through to the kernel. The warden makes it, on a folder that it has
+//! opened and a name that it has copied, so what was judged is what is removed.
+
+use std::collections::{HashMap, HashSet};
+
+use anyhow::Result;
+use pinfold_client::protocol::Error;
+use pinfold_policy::posture::MountKind;
+use pinfold_policy::{EffectClass, OsText};
+use rustix::fs::{AtFlags, FileType, RenameFlags};
+use rustix::io::Errno;
+
+use super::Warden;
+use super::paths::Place;
+use super::tool::Tool;
+use super::writes::Outlook;
+use crate::store::Store;
+use crate::survey::FileId;
+
+/// The files that a space's runs made, and so may remove.
+#[derive(Default)]
+pub struct Made {
+    space: Option<i64>,
+    files: HashSet<FileId>,
+    unsaved: HashMap<FileId, bool>,
+}
+
+impl Made {
+    pub fn load(store: &Store, space: i64) -> Result<Self, Error> {
+        Ok(Self { space: Some(space), files: store.made(space)?, unsaved: HashMap::new() })
+    }
+
+    pub(super) fn set(&mut self, file: FileId, made: bool) {
+        let changed = if made { self.files.insert(file) } else { self.files.remove(&file) };
+        // A file that came and went between two saves needs no row.
+        if changed && self.space.is_some() && self.unsaved.remove(&file).is_none() {
+            self.unsaved.insert(file, made);
+        }
+    }
+
+    /// What is not saved only stays protected.
+    pub(super) fn save(&mut self, store: &Store) {
+        if let Some(space) = self.space.filter(|_| !self.unsaved.is_empty())
+            && store
+                .update_made(space, self.unsaved.iter().map(|(file, made)| (*file, *made)))
+                .is_ok()
+        {
+            self.unsaved.clear();
+        }
+    }
+}
+
+fn opened(outlook: Outlook) -> Result<Place, Errno> {
+    match outlook {
+        Outlook::Open(place) => Ok(place),
+        Outlook::Refused => Err(Errno::ROFS),
+        Outlook::Fails(errno) | Outlook::Unknown(errno) => Err(errno),
+    }
+}
+
+impl Warden {
+    /// Whether a name is the host's, rather than in scratch or a cache overlay.
+    pub(super) fn is_hosts(&self, path: &std::path::Path) -> bool {
+        !self.posture.mount_of(path).is_some_and(|mount| {
+            matches!(mount.kind, MountKind::Scratch { .. } | MountKind::Overlay)
+        })
+    }
+
+    /// The file at a place, if it must stay.
+    fn kept(&self, made: &Made, place: &Place) -> Option<FileId> {
+        place
+            .found
+            .map(|stat| stat.id)
+            .filter(|file| self.is_hosts(&place.path) && !made.files.contains(file))
+    }
+
+    fn refuse_removal(&self, tool: &Tool, operation: &str, place: &Place) -> Errno {
+        if place.may_write_folder() {
+            self.deny(
+                tool,
+                self.posture.denial(
+                    EffectClass::FileDelete.into(),
+                    operation,
+                    OsText::from(&place.path),
+                ),
+            );
+        }
+        Errno::ACCESS
+    }
+
+    /// The lock is held from judging to acting, which keeps the space's other cells from swapping names.
+    fn looked_again(&self, tool: &Tool, place: &mut Place) -> Result<(), Errno> {
+        place.found = super::paths::stat_in(&place.folder, &place.name).ok();
+        self.listener.is_waiting(&tool.call).then_some(()).ok_or(Errno::SRCH)
+    }
+
+    pub(super) fn remove(&self, tool: &Tool, outlook: Outlook, flags: i32) -> Result<(), Errno> {
+        let (mut place, mut made) = (opened(outlook)?, self.made.lock());
+        self.looked_again(tool, &mut place)?;
+        let stat = place.found.ok_or(Errno::NOENT)?;
+        let is_folder = place.kind() == Some(FileType::Directory);
+        if self.kept(&made, &place).is_some() {
+            let has_entries =
+                || std::fs::read_dir(&place.path).is_ok_and(|mut entries| entries.next().is_some());
+            return Err(match (is_folder, flags & libc::AT_REMOVEDIR != 0) {
+                (true, false) => Errno::ISDIR,
+                (false, true) => Errno::NOTDIR,
+                (true, true) if has_entries() => Errno::NOTEMPTY,
+                // git tidies away empty folders of refs and objects as it goes, and does not mind failing.
+                (true, true)
+                    if place
+                        .path
+                        .parent()
+                        .is_some_and(|parent| parent.iter().any(|part| part == ".git")) =>
+                {
+                    Errno::ACCESS
+                }
+                _ => self.refuse_removal(tool, "remove", &place),
+            });
+        }
+        rustix::fs::unlinkat(&place.folder, &place.name, AtFlags::from_bits_retain(flags as u32))?;
+        if is_folder || stat.links == 1 {
+            made.set(stat.id, false);
+        }
+        Ok(())
+    }
+
+    pub(super) fn rename(
+        &mut self,
+        tool: &Tool,
+        from: Outlook,
+        to: Outlook,
+        flags: u32,
+    ) -> Result<Result<(), Errno>> {
+        let (from, to) = match (opened(from), opened(to)) {
+            (Ok(from), Ok(to)) => (from, to),
+            (Err(errno), _) | (_, Err(errno)) => return Ok(Err(errno)),
+        };
+        if self.is_watched(&to.path) || self.is_watched(&from.path) {
+            self.doubt(tool)?;
+        }
+        Ok(self.move_name(tool, from, to, RenameFlags::from_bits_retain(flags)))
+    }
+
+    /// A move between mounts fails by itself, so nothing can leave the worktree this way.
+    fn move_name(
+        &self,
+        tool: &Tool,
+        mut from: Place,
+        mut to: Place,
+        flags: RenameFlags,
+    ) -> Result<(), Errno> {
+        let mut made = self.made.lock();
+        self.looked_again(tool, &mut from).and(self.looked_again(tool, &mut to))?;
+        let moved = from.found.ok_or(Errno::NOENT)?.id;
+        let overwritten = self
+            .kept(&made, &to)
+            .filter(|file| *file != moved && !flags.contains(RenameFlags::NOREPLACE));
+        // Two files that must stay cannot end up as one.
+        if overwritten.is_some()
+            && self.kept(&made, &from).is_some()
+            && !flags.contains(RenameFlags::EXCHANGE)
+        {
+            return Err(self.refuse_removal(tool, "rename", &to));
+        }
+        // An empty folder or a link in a file's place would be its removal by another name.
+        if overwritten.is_some()
+            && from.kind() != to.kind()
+            && to.kind() != Some(FileType::Symlink)
+            && from.kind() != Some(FileType::Directory)
+        {
+            return Err(self.refuse_removal(tool, "rename", &to));
+        }
+        // Unless the name is known to be free or expendable, it must not be replaced by surprise.
+        let flags = if to.found.is_none() && flags.is_empty() && self.is_hosts(&to.path) {
+            RenameFlags::NOREPLACE
+        } else {
+            flags
+        };
+        match rustix::fs::renameat_with(&from.folder, &from.name, &to.folder, &to.name, flags) {
+            // Network file systems do not know the flag.
+            Err(Errno::INVAL) if flags == RenameFlags::NOREPLACE && to.found.is_none() => {
+                rustix::fs::renameat(&from.folder, &from.name, &to.folder, &to.name)?
+            }
+            renamed => renamed?,
+        }
+        // A file that was saved by renaming is still the user's.
+        if overwritten.is_some() {
+            made.set(moved, false);
+        }
+        if let Some(replaced) = to.found.filter(|stat| {
+            stat.links == 1 && !flags.contains(RenameFlags::EXCHANGE) && stat.id != moved
+        }) {
+            made.set(replaced.id, false);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,319 @@
+//! Calls that change files: explains those that the kernel will refuse, and tells the sentry of
+//! each that can make a name.
+
+use anyhow::Result;
+use pinfold_policy::{Change, OsText, Rule};
+use pinfold_shim::syscalls::{At, Trap};
+use rustix::fs::{FileType, OFlags};
+use rustix::io::Errno;
+
+use super::Warden;
+use super::paths::{Lost, Place};
+use super::tool::Tool;
+use crate::sys::Answer;
+
+/// How a call on one name would fare.
+pub(super) enum Outlook {
+    Open(Place),
+    /// The kernel will refuse it, and that has been reported.
+    Refused,
+    /// It fails with this, whatever the cell allows.
+    Fails(Errno),
+    /// The warden cannot tell, and leaves it to the kernel.
+    Unknown(Errno),
+}
+
+/// What a call needs of a name.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Need {
+    /// It is made, and must not exist.
+    New,
+    /// It is written, or made if it is missing.
+    Any,
+    Existing,
+    Metadata,
+    Removal,
+    /// It is replaced, or made if it is missing.
+    Replacement,
+}
+
+impl Warden {
+    pub(super) fn change(
+        &mut self,
+        tool: &Tool,
+        operation: &'static str,
+        trap: Trap,
+    ) -> Result<Answer> {
+        let args = &tool.call.args;
+        Ok(match trap {
+            Trap::Open(at, flags) => {
+                self.open(tool, at, OFlags::from_bits_retain(flags.of(args) as u32))?
+            }
+            Trap::Make(at) => {
+                let outlook = self.outlook(tool, operation, tool.place(at, false), Need::New)?;
+                self.creation(tool, outlook, None)?
+            }
+            Trap::Bind => {
+                if let Some(path) = tool
+                    .socket_address()
+                    .ok()
+                    .and_then(|address| super::sockets::unix_path(&address))
+                {
+                    let outlook = self.outlook(
+                        tool,
+                        operation,
+                        tool.place_of(libc::AT_FDCWD, path, false),
+                        Need::New,
+                    )?;
+                    if let Outlook::Open(place) = outlook {
+                        self.claim(tool, place, None)?;
+                        return Ok(Answer::Continue);
+                    }
+                }
+                self.creation(tool, Outlook::Unknown(Errno::INVAL), None)?
+            }
+            Trap::Link(from, to) => {
+                let source = tool.place(from, false).ok();
+                // A link would cross the guard's mount, which the kernel refuses.
+                let guarded = |place: &&Place| {
+                    place.found.is_some()
+                        && self
+                            .posture
+                            .guards
+                            .iter()
+                            .any(|guard| place.path.starts_with(&guard.path))
+                };
+                if let Some(place) = source.as_ref().filter(guarded)
+                    && let Some(rule) = self.posture.refuses(&place.path, Change::Write)
+                {
+                    self.deny(
+                        tool,
+                        self.posture.denial(rule, operation, OsText::from(&place.path)),
+                    );
+                }
+                let outlook = self.outlook(tool, operation, tool.place(to, false), Need::New)?;
+                self.creation(
+                    tool,
+                    outlook,
+                    Some(
+                        source
+                            .and_then(|place| place.found)
+                            .map(|stat| stat.id)
+                            .unwrap_or_default(),
+                    ),
+                )?
+            }
+            Trap::Alter(at, flags) => {
+                let follow = flags.of(args) & libc::AT_SYMLINK_NOFOLLOW == 0;
+                leave(self.outlook(tool, operation, tool.place(at, follow), Need::Metadata)?)
+            }
+            Trap::Remove(at, flags) => {
+                let outlook =
+                    self.outlook(tool, operation, tool.place(at, false), Need::Removal)?;
+                if self.posture.landlock.removal {
+                    leave(outlook)
+                } else {
+                    Answer::Return(self.remove(tool, outlook, flags.of(args)))
+                }
+            }
+            Trap::Rename(from, to, flags) => {
+                self.rename_call(tool, from, to, flags.of(args) as u32)?
+            }
+            _ => Answer::Return(Err(Errno::NOSYS)),
+        })
+    }
+
+    fn open(&mut self, tool: &Tool, at: At, flags: OFlags) -> Result<Answer> {
+        let creates = flags.contains(OFlags::CREATE);
+        let exclusive = creates && flags.contains(OFlags::EXCL);
+        if flags.contains(OFlags::PATH) {
+            return Ok(Answer::Continue);
+        }
+        let place = tool.place(at, !exclusive && !flags.contains(OFlags::NOFOLLOW));
+        if flags.contains(OFlags::TMPFILE) {
+            let inside = place.and_then(|folder| Place::at(&folder.path.join("(unnamed)")));
+            return Ok(leave(self.outlook(tool, "create", inside, Need::New)?));
+        }
+        let exists = place.as_ref().is_ok_and(|place| place.found.is_some());
+        let only_reads = exists
+            && !exclusive
+            && !flags.intersects(OFlags::WRONLY | OFlags::RDWR | OFlags::TRUNC);
+        let need = if exclusive {
+            Need::New
+        } else if creates {
+            Need::Any
+        } else {
+            Need::Existing
+        };
+        let outlook = match place {
+            Ok(place) if only_reads => Outlook::Open(place),
+            place => self.outlook(tool, if exists { "write" } else { "create" }, place, need)?,
+        };
+        match outlook {
+            _ if !creates => Ok(leave(outlook)),
+            Outlook::Open(place) if exists && self.is_watching() => {
+                match self.reopen(tool, &place, flags) {
+                    Some(answer) => Ok(answer),
+                    None => self.creation(tool, Outlook::Unknown(Errno::EXIST), None),
+                }
+            }
+            _ => self.creation(tool, outlook, None),
+        }
+    }
+
+    /// `O_CREAT` on a file that exists leaves no trace, so the sentry could not tell it from a call
+    /// that was raced into making a protected name. For the common cases the warden opens the file.
+    fn reopen(&self, tool: &Tool, place: &Place, flags: OFlags) -> Option<Answer> {
+        let is_plain =
+            |kind: FileType| kind == FileType::RegularFile || place.path.as_os_str() == "/dev/null";
+        if !place.kind().is_some_and(is_plain)
+            || place.path.starts_with("/proc")
+            || !self.listener.is_waiting(&tool.call)
+        {
+            return None;
+        }
+        // It must not block here, should the name have become a FIFO or the file be leased.
+        let fd = place
+            .open(flags.difference(OFlags::CREATE) | OFlags::NONBLOCK | OFlags::NOCTTY)
+            .ok()?;
+        is_plain(FileType::from_raw_mode(rustix::fs::fstat(&fd).ok()?.st_mode)).then_some(())?;
+        rustix::fs::fcntl_setfl(&fd, flags).ok()?;
+        Some(Answer::Descriptor { fd, close_on_exec: flags.contains(OFlags::CLOEXEC) })
+    }
+
+    fn rename_call(&mut self, tool: &Tool, from: At, to: At, flags: u32) -> Result<Answer> {
+        let from = self.outlook(tool, "rename", tool.place(from, false), Need::Removal)?;
+        let to = match from {
+            Outlook::Open(_) => {
+                self.outlook(tool, "rename", tool.place(to, false), Need::Replacement)?
+            }
+            _ => Outlook::Unknown(Errno::INVAL),
+        };
+        if !self.posture.landlock.removal {
+            return self.rename(tool, from, to, flags).map(Answer::Return);
+        }
+        match (from, to) {
+            (Outlook::Open(from), Outlook::Open(to)) => {
+                match (from.found.map(|stat| stat.id), to.found.map(|stat| stat.id)) {
+                    (Some(moved), replaced)
+                        if replaced != Some(moved)
+                            && flags & !libc::RENAME_NOREPLACE == 0
+                            && !self.is_watched(&from.path) =>
+                    {
+                        self.creation(tool, Outlook::Open(to), Some(moved))
+                    }
+                    _ => self.creation(tool, Outlook::Unknown(Errno::INVAL), None),
+                }
+            }
+            (Outlook::Open(_), other) | (other, _) => self.creation(tool, other, None),
+        }
+    }
+
+    /// Answers a call that can make a name. `moved` is the file that will have it, if it is not new.
+    fn creation(
+        &mut self,
+        tool: &Tool,
+        outlook: Outlook,
+        moved: Option<crate::survey::FileId>,
+    ) -> Result<Answer> {
+        match outlook {
+            Outlook::Fails(errno) if self.is_watching() || errno == Errno::ROFS => {
+                return Ok(Answer::Return(Err(errno)));
+            }
+            _ if !self.is_watching() => {}
+            Outlook::Open(place) => self.claim(tool, place, moved)?,
+            _ => self.doubt(tool)?,
+        }
+        Ok(Answer::Continue)
+    }
+
+    /// Blames Pinfold only for what would have worked without it.
+    fn outlook(
+        &mut self,
+        tool: &Tool,
+        operation: &str,
+        place: Result<Place, Lost>,
+        need: Need,
+    ) -> Result<Outlook> {
+        let place = match place {
+            Ok(place) => place,
+            Err(Lost { errno, heading: None }) => return Ok(Outlook::Unknown(errno)),
+            Err(Lost { errno, heading: Some(path) }) => {
+                if matches!(need, Need::New | Need::Any)
+                    && self.posture.refuses(&path, Change::Write) == Some(Rule::HiddenPath)
+                {
+                    self.deny(
+                        tool,
+                        self.posture.denial(Rule::HiddenPath, operation, OsText::from(path)),
+                    );
+                }
+                return Ok(Outlook::Fails(errno));
+            }
+        };
+        let is_watched = self.is_watched(&place.path);
+        if is_watched {
+            self.look()?;
+        }
+        let exists = place.found.is_some();
+        match (need, place.kind()) {
+            (Need::New, Some(_)) => return Ok(Outlook::Fails(Errno::EXIST)),
+            (Need::Existing | Need::Metadata | Need::Removal, None) => {
+                return Ok(Outlook::Fails(Errno::NOENT));
+            }
+            (
+                Need::Any | Need::Existing,
+                Some(FileType::CharacterDevice | FileType::Directory | FileType::Socket),
+            ) => return Ok(Outlook::Open(place)),
+            _ => {}
+        }
+        let change = if exists && matches!(need, Need::Removal | Need::Replacement) {
+            Change::Remove
+        } else {
+            Change::Write
+        };
+        let by_mount =
+            self.posture.refuses(&place.path, change).or_else(|| self.sentry.guarded(&place.path));
+        let Some(rule) = by_mount.or_else(|| self.posture.fences(&place.path)) else {
+            return Ok(Outlook::Open(place));
+        };
+
+        let is_masked =
+            place.found.is_some_and(|stat| stat.id.0 == self.scratch) || rule == Rule::HiddenPath;
+        let is_owner = place.found.is_some_and(|stat| stat.owner == self.posture.user.uid);
+        let would_work = match need {
+            Need::Metadata => is_owner || place.may_write(),
+            Need::Any | Need::Existing if exists => place.may_write(),
+            _ => place.may_write_folder(),
+        };
+        if (is_masked || would_work) && !is_incidental(tool, &place) {
+            self.deny(tool, self.posture.denial(rule, operation, OsText::from(&place.path)));
+        }
+        Ok(if by_mount.is_some() { Outlook::Refused } else { Outlook::Fails(Errno::ROFS) })
+    }
+}
+
+/// Answers a call that makes no name.
+fn leave(outlook: Outlook) -> Answer {
+    match outlook {
+        Outlook::Fails(Errno::ROFS) => Answer::Return(Err(Errno::ROFS)),
+        _ => Answer::Continue,
+    }
+}
+
+/// Writes that a program tries on the side and does as well without. They are refused like any other.
+fn is_incidental(tool: &Tool, place: &Place) -> bool {
+    let refreshes_index = || {
+        let arguments = tool.arguments();
+        let mut words = arguments.iter().skip(1).map(Vec::as_slice);
+        while let Some(word) = words.next() {
+            match word {
+                b"-C" | b"-c" | b"--git-dir" | b"--work-tree" => _ = words.next(),
+                [b'-', ..] => {}
+                command => return matches!(command, b"diff" | b"status" | b"describe"),
+            }
+        }
+        false
+    };
+    place.path.iter().any(|part| part == "__pycache__")
+        || (place.name == "index.lock" && refreshes_index())
+}
