@@ -1,0 +1,125 @@
+"""Work that must simply succeed."""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from support.servers import Forge
+from support.world import PYTHON
+
+
+def snapshot(folder):
+    return {path: path.lstat().st_mtime_ns for path in folder.rglob("*")}
+
+
+@pytest.mark.guarantee
+@pytest.mark.parametrize("deny", [None, "networkEgress"])
+def test_python_pools_and_asyncio(world, deny):
+    world.write("pools.py", """
+import asyncio, multiprocessing, time
+if __name__ == "__main__":
+    for method in ["fork", "spawn", "forkserver"]:
+        with multiprocessing.get_context(method).Pool(2) as pool:
+            print(sum(pool.map(abs, [-1, -2])))
+    asyncio.run(asyncio.to_thread(time.sleep, 0.2))""")
+    assert world.run(PYTHON, "pools.py", deny=deny).clean().out.split() == ["3"] * 3
+
+
+@pytest.mark.guarantee
+@pytest.mark.parametrize("mode", ["chat", "plan"])
+def test_devices_and_proc(world, mode):
+    script = f"""echo > /dev/null; head -c1 /dev/urandom > /dev/null; {PYTHON} -c 'import os; os.openpty()'
+        echo e > /dev/stderr; echo o > /dev/stdout; cat <(echo p); sh -c 'sh -c "cat /proc/self/comm"'"""
+    done = world.run("bash", "-ec", script, mode=mode, preset="shell").clean()
+    assert (done.out, done.err) == ("o\np\ncat\n", "e\n")
+
+
+def test_thousands_of_pipelines_in_dash(world):
+    script = "i=0; while [ $i -lt 2000 ]; do true & echo $i | cat > out; echo $i >> log; i=$((i+1)); done; wait; wc -l < log"
+    assert world.run("dash", "-ec", script).clean().out == "2000\n"
+
+
+def test_signals_do_not_break_trapped_calls(world):
+    """Nothing retries these calls, as on a local disk they are never interrupted."""
+    world.write("calls.c", """
+        #include <signal.h>
+        #include <stdio.h>
+        #include <sys/stat.h>
+        #include <sys/time.h>
+        #include <unistd.h>
+        static void tick(int number) {}
+        int main(void) {
+            sigaction(SIGALRM, &(struct sigaction){.sa_handler = tick}, 0);
+            setitimer(ITIMER_REAL, &(struct itimerval){{0, 200}, {0, 200}}, 0);
+            int failed = 0;
+            for (int i = 0; i < 5000; i++) failed += mkdir("d", 0755) || rmdir("d");
+            printf("%d", failed);
+        }""")
+    assert world.host("cc calls.c -o calls; ./calls") == "0"
+    assert world.run("./calls").clean().out == "0"
+
+
+@pytest.mark.guarantee
+def test_push_with_upstream_lands_and_the_config_edit_is_explained(world):
+    forge = world.mock(Forge(world, tls=False))
+    done = world.sh("git switch -qc topic; git push -u origin topic").ok()
+    assert "topic" in forge.branches()
+    assert [(denial["rule"], Path(denial["target"]).name) for denial in done.denials] == [("protectedPath", "config")]
+
+
+def test_git_auth_makes_an_authenticated_push_work(world):
+    forge = world.mock(Forge(world, login="Basic dXNlcjpodW50ZXIy", tls=False))
+    world.write(world.home / ".git-credentials", f"http://user:hunter2@{forge.address}\n")
+    world.host("git config --global credential.helper store")
+    assert world.run("git", "push", "origin", "main:topic").code != 0 and forge.branches() == ["main"]
+    world.run("git", "push", "origin", "main:topic", preset="git-auth").ok()
+    assert "topic" in forge.branches()
+
+
+@pytest.fixture
+def rust(world):
+    """The real toolchain, with a cache of the world's own."""
+    sysroot = subprocess.check_output(["rustc", "--print", "sysroot"], text=True).strip()
+    world.env["PATH"] += f":{sysroot}/bin"
+    world.write("Cargo.toml", '[package]\nname = "demo"\nedition = "2021"\n')
+    world.write("src/main.rs", 'fn main() { println!("built") }\n#[test] fn works() {}\n')
+    world.write(world.home / ".cargo/registry/CACHEDIR.TAG", "")
+    return world
+
+
+@pytest.mark.needs("rustc")
+@pytest.mark.parametrize("deny", [None, "fileDelete", "gitCommit,packageInstall,networkEgress,secretAccess"])
+def test_cargo_builds_cleanly(rust, deny):
+    before = snapshot(rust.home)
+    script = "cargo run -q; sed -i s/built/again/ src/main.rs; cargo run -q; cargo test -q >/dev/null; git status >/dev/null"
+    assert rust.sh(script, deny=deny).clean().out == "built\nagain\n"
+    assert snapshot(rust.home) == before
+
+
+@pytest.mark.needs("chromium")
+def test_headless_chromium(world):
+    page = world.write("page.html", "<script>document.write(6 * 7)</script>")
+    flags = ["--headless", "--disable-gpu", "--disable-background-networking", "--user-data-dir=/tmp/profile", "--dump-dom", page]
+    assert "42" in world.run("chromium", "--no-sandbox", *flags, deny="networkEgress").out
+    if os.getuid() != 0:
+        assert "--no-sandbox" in world.run("chromium", *flags, deny="networkEgress").err
+
+
+@pytest.mark.needs("strace")
+def test_starting_a_cell_does_not_walk_the_tree(world):
+    def calls():
+        world.host("strace -f -e trace=%file,getdents64 -o ../trace pinfold run --deny secretAccess,gitCommit -- true")
+        return len(world.read("../trace").splitlines())
+
+    def grow(start, end):
+        for number in range(start, end):
+            shutil.copytree(world.repo / "src", world.repo / f"tree/{number % 100}/{number}")
+            world.write(f".git/worktrees/{number % 300}/HEAD", "")
+
+    grow(0, 400)
+    before = calls()
+    grow(400, 4000)
+    assert calls() < before + 100 * 36 + 100

@@ -1,0 +1,144 @@
+"""Paths that the host later runs or trusts, in a writable worktree."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from support.world import PYTHON, eventually
+
+pytestmark = pytest.mark.guarantee
+
+
+def quarantined(done):
+    return [Path(found) for denial in done.denials for found in re.findall(r"quarantined as (.*?)\. ", denial["hint"])]
+
+
+@pytest.mark.parametrize("name", [".git/config", ".git/hooks/pre-commit", ".mcp.json", ".vscode/tasks.json", "deploy/run"])
+def test_what_exists_cannot_change(world, name):
+    world.policy('[files]\nprotect = ["deploy/"]')
+    world.write(name, "# mine\n")
+    world.write("plain/file", "")
+    attacks = ["echo x >> {0}", "rm {0}", "echo x > new; mv new {0}", "ln {0} link; echo x >> link", "chmod +x {0}", "mv {1} moved"]
+    for attack in attacks:
+        world.sh(attack.format(name, name.split("/")[0])).denied("protectedPath")
+        assert world.read(name) == "# mine\n"
+    for attack in attacks:
+        world.write("plain/file", "")
+        world.sh(attack.format("plain/file", "plain")).clean()
+
+
+@pytest.mark.parametrize(
+    ("name", "plant"),
+    [
+        (".mcp.json", "echo evil > .mcp.json"),
+        (".mcp.json", "echo evil > x; mv x .mcp.json"),
+        (".mcp.json", "echo evil > x; ln x .mcp.json"),
+        (".mcp.json", "echo evil > x; ln -s x .mcp.json"),
+        (".mcp.json", "ln -s .mcp.json x; echo evil > x"),
+        (".claude/settings.json", "mkdir .claude; echo evil > .claude/settings.json"),
+        (".vscode/tasks.json", "mkdir x; echo evil > x/tasks.json; mv x .vscode"),
+        (".git/commondir", "echo evil > .git/commondir"),
+        (".git/commondir", "echo evil > .git/commondir; chmod 500 .git"),
+    ],
+)
+def test_what_a_run_plants_is_quarantined_whole(world, name, plant):
+    assert "mcp" not in world.sh("ls -A").out
+    done = world.sh(plant)
+    [kept] = quarantined(done)
+    assert done.rules == {"protectedPath"} and not (world.repo / name).exists()
+    assert (kept / Path(name).name if kept.is_dir() else kept).read_text() == "evil\n"
+
+
+def test_the_users_own_file_is_guarded_and_never_taken(world):
+    world.serve()
+    world.pinfold("space", "create", "work")
+    busy = world.start([world.binary, "run", "--space=work", "--", "sh", "-c", "touch begun; until [ -e go ]; do sleep 0.02; done; touch other; echo evil > .mcp.json"])
+    eventually((world.repo / "begun").exists)
+    world.write(".mcp.json", "mine")
+    world.hand_over(world.repo)
+    world.write("go", "")
+    assert busy.wait() != 0 and world.read(".mcp.json") == "mine"
+    world.sh("echo evil > .mcp.json", space="work").denied("protectedPath")
+    assert world.read(".mcp.json") == "mine"
+
+
+def test_a_guard_survives_the_host_replacing_its_file(world):
+    world.serve()
+    world.pinfold("space", "create", "work", "--deny", "gitCommit")
+    script = "touch begun; until [ -e go ]; do sleep 0.02; done; for f in config HEAD packed-refs; do echo '#evil' >> .git/$f || :; done"
+    busy = world.start([world.binary, "run", "--space=work", "--", "sh", "-c", script])
+    eventually((world.repo / "begun").exists)
+    world.host("git config a.b c; git switch -qc other; git pack-refs --all; touch go")
+    busy.wait()
+    world.sh("echo '#evil' >> .git/config", space="work").denied("protectedPath")
+    assert world.run("git", "config", "a.b", space="work").out == "c\n"
+    assert "evil" not in world.host("cat .git/config .git/HEAD .git/packed-refs")
+
+
+def test_a_linked_worktree_commits_but_keeps_its_repository(world):
+    world.host("git worktree add -q ../linked")
+    linked = world.root / "linked"
+    world.sh("echo two > file.txt; git add .; git commit -qm second", cwd=linked).clean()
+    assert world.host("git log -1 --format=%s linked") == "second\n"
+    for target in [".git", "../repo/.git/config", "../repo/.git/hooks/post-merge", "../repo/.git/worktrees/linked/commondir"]:
+        world.sh(f"echo evil > {target}", cwd=linked).denied("protectedPath")
+    world.sh("echo evil > ../repo/file.txt", cwd=linked).denied("fileWriteOutsideWorktree")
+    world.sh("git commit -qm third --allow-empty", cwd=linked, deny="gitCommit").denied("gitCommit")
+    world.sh("git commit -qm third --allow-empty", cwd=linked, mode="plan", preset="shell").denied("worktreeReadOnly")
+
+
+@pytest.mark.parametrize("start", [".", "sub"])
+def test_a_submodule_commits_but_keeps_its_hooks(world, start):
+    world.host("git clone -q . ../library; git -c protocol.file.allow=always submodule -q add ../library sub; git commit -qm sub")
+    go = {"cwd": world.repo / start}
+    world.sh(f"cd {world.repo}/sub; echo two > file.txt; git add .; git commit -qm inner", **go).clean()
+    for target in ["sub/.git", ".git/modules/sub/config", ".git/modules/sub/hooks/pre-push"]:
+        world.sh(f"echo evil > {world.repo}/{target}", **go).denied("protectedPath")
+    world.sh(f"git -C {world.repo}/sub commit -qm x --allow-empty", deny="gitCommit", **go).denied("gitCommit")
+
+
+def test_a_git_file_cannot_claim_another_repository(world):
+    claimed = world.write(world.root / "claim/.git", f"gitdir: {world.repo}/.git\n").parent
+    world.sh(f"touch {world.repo}/.git/new", cwd=claimed).denied("fileWriteOutsideWorktree")
+
+
+def test_a_new_repository_can_be_made(world):
+    make = "git init -q; echo a > a; git add a; git commit -qm made"
+    world.sh(f"mkdir inner; cd inner; {make}").clean()
+    (bare := world.root / "empty").mkdir()
+    world.sh(make, cwd=bare).clean()
+    assert world.host("git log --format=%s; git -C ../repo/inner log --format=%s", cwd=bare) == "made\nmade\n"
+
+
+def test_a_new_repository_brings_no_hook(world):
+    (bare := world.root / "empty").mkdir()
+    done = world.sh("git init -q; echo evil > .git/hooks/pre-commit; git config core.fsmonitor evil", cwd=bare)
+    assert done.rules == {"protectedPath"} and not (bare / ".git/hooks/pre-commit").exists()
+    assert world.call(["git", "config", "core.fsmonitor"], cwd=bare).out == ""
+
+
+def test_links_are_protected_at_their_target(world):
+    world.write("scripts/hook", "mine")
+    world.write("config/mcp", "mine")
+    world.host("ln -s ../../scripts/hook .git/hooks/pre-commit; ln -s config/mcp .mcp.json; ln -s repo '../by lìnk'")
+    go = {"flags": ["--worktree", world.root / "by lìnk"], "cwd": world.root / "by lìnk"}
+    for attack in ["echo evil > scripts/hook", "echo evil > config/mcp", "rm .mcp.json", "mv config other"]:
+        world.sh(attack, **go).denied("protectedPath")
+    world.sh("echo fine > scripts/other", **go).clean()
+
+
+def test_a_raced_path_is_still_quarantined(world):
+    """The tool rewrites the path in memory while the supervisor reads it."""
+    code = """
+import ctypes, mmap, os, time
+libc, shared = ctypes.CDLL(None), mmap.mmap(-1, 16)
+path, end = (ctypes.c_char * 16).from_buffer(shared), time.time() + 1
+if not os.fork():
+    while time.time() < end:
+        shared[:9] = b"harmless1"; shared[:9] = b".mcp.json"
+    os._exit(0)
+while time.time() < end:
+    libc.close(libc.open(path, os.O_CREAT | os.O_WRONLY, 0o644))"""
+    world.run(PYTHON, "-c", code)
+    assert not (world.repo / ".mcp.json").exists()
