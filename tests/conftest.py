@@ -5,7 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from support.world import BINARY, IS_ROOT, ORDINARY_UID, World, remove_tree, unavailable
+pytest.register_assert_rewrite("support")
+
+from support.world import BINARY, IS_ROOT, ORDINARY_UID, World, remove_tree, unavailable  # noqa: E402
 
 # Who runs Pinfold, and the Landlock ABI that it may use at most.
 HOSTS = [("root", None), ("user", None), ("root", 2), ("user", 4), ("root", 6)]

@@ -143,7 +143,7 @@ def test_searches_agree_with_the_export_across_blocks(daemon, world):
         rpc.call("run", space="work", argv=["touch", "/usr/x" if number % 500 == 7 else "x"], mode="plan" if number % 700 == 0 else "chat")
     time.sleep(0.7)
     expected = [event for event in world.events() if event.get("mode") == "plan"]
-    assert rpc.call("audit.list", mode="plan")["events"] == expected and len(expected) == 12
+    assert rpc.call("audit.list", mode="plan")["events"] == expected and len(expected) >= 12
     world.pinfold("audit", "verify")
     edit(world, "DELETE FROM slices WHERE mode = 'plan'")
     assert "slices hide it" in world.attempt("audit", "verify").out

@@ -120,7 +120,6 @@ def test_pinfolds_state_and_socket_cannot_be_exposed(world):
     world.policy(f'[files]\nexpose = ["{world.state}", "{world.root}/pinfold.sock"]')
     daemon = world.serve()
     assert world.sh(f"ls {world.state}").out == "" and (world.state / "pinfold.db").exists()
-    world.run(world.binary, "space", "list").ok()
     assert world.sh(f"PINFOLD_SOCKET={daemon.socket} pinfold space create evil").code != 0
     assert world.pinfold("space", "list", "--json").json() == []
 

@@ -112,7 +112,7 @@ def test_gh_reads_a_forge_and_cannot_write(world):
     go = {"mode": "plan", "preset": "shell", "env": {"GH_HOST": "forge.test", "GH_ENTERPRISE_TOKEN": "dummy", "GH_NO_UPDATE_NOTIFIER": "1"}}
     assert "me" in world.run("gh", "api", "graphql", "-f", "query={viewer{login}}", **go).ok().out
     done = world.run("gh", "api", "graphql", "-f", "query=mutation{createPullRequest(input:{}){x}}", **go).denied("prCreate")
-    assert "Pinfold denied prCreate" in done.err and len(api.seen) == 1
+    assert "gh: Pinfold denied prCreate" in done.err and len(api.seen) == 1
 
 
 def test_network_keys(world, site):

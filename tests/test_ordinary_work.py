@@ -42,8 +42,8 @@ def test_thousands_of_pipelines_in_dash(world):
     assert world.run("dash", "-ec", script).clean().out == "2000\n"
 
 
-def test_signals_do_not_break_trapped_calls(world):
-    """Nothing retries these calls, as on a local disk they are never interrupted."""
+@pytest.mark.parametrize("deny", [None, "fileDelete"])
+def test_a_trapped_call_happens_once_under_a_stream_of_signals(world, deny):
     world.write("calls.c", """
         #include <signal.h>
         #include <stdio.h>
@@ -52,14 +52,14 @@ def test_signals_do_not_break_trapped_calls(world):
         #include <unistd.h>
         static void tick(int number) {}
         int main(void) {
-            sigaction(SIGALRM, &(struct sigaction){.sa_handler = tick}, 0);
+            sigaction(SIGALRM, &(struct sigaction){.sa_handler = tick, .sa_flags = SA_RESTART}, 0);
             setitimer(ITIMER_REAL, &(struct itimerval){{0, 200}, {0, 200}}, 0);
             int failed = 0;
             for (int i = 0; i < 5000; i++) failed += mkdir("d", 0755) || rmdir("d");
             printf("%d", failed);
         }""")
     assert world.host("cc calls.c -o calls; ./calls") == "0"
-    assert world.run("./calls").clean().out == "0"
+    assert world.run("./calls", deny=deny).clean().out == "0"
 
 
 @pytest.mark.guarantee

@@ -14,7 +14,7 @@ def terminal(request, world):
 
 
 def test_ctrl_c(terminal):
-    terminal.type("pinfold run -- sh -c 'echo $((6*7)); sleep 30'; echo status=$?\n")
+    terminal.type(f"pinfold run -- {PYTHON} -c 'import time; print(6*7); time.sleep(30)'; echo status=$?\n")
     terminal.expect("42")
     terminal.type("\x03")
     terminal.expect("status=130")

@@ -27,6 +27,8 @@ pub struct Posture {
     pub guards: Vec<Guard>,
     /// Protected names that do not exist yet.
     pub watched: Vec<Watched>,
+    /// Presets' state folders, each with what is put in it as a cell starts.
+    pub seeds: Vec<(OsText, Vec<OsText>)>,
     pub landlock: Landlock,
     pub seccomp: Seccomp,
     pub network: Network,
@@ -75,6 +77,8 @@ pub enum MountKind {
     Scratch { executable: bool },
     /// The host's folder, with changes kept in the cell.
     Overlay,
+    /// A preset's state folder: the host's, writable and not executable.
+    State,
     /// An empty, read-only folder that holds only the mounts beneath it.
     Cover,
     /// A link of the host, made again where the cell's own folder would have lost it.
@@ -90,7 +94,7 @@ pub enum MountKind {
 impl MountKind {
     /// Whether the host's files show through.
     pub fn shows_host(&self) -> bool {
-        matches!(self, Self::Host { .. } | Self::Overlay | Self::Device)
+        matches!(self, Self::Host { .. } | Self::Overlay | Self::State | Self::Device)
     }
 
     pub fn is_writable(&self) -> bool {
@@ -99,6 +103,7 @@ impl MountKind {
             Self::Host { writable: true }
                 | Self::Scratch { .. }
                 | Self::Overlay
+                | Self::State
                 | Self::Terminals
                 | Self::Device
         )

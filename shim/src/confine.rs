@@ -10,7 +10,7 @@ use rustix::process::{self, DumpableBehavior, Resource, Rlimit, Signal};
 
 use crate::protocol::Plan;
 use crate::syscalls::Keys;
-use crate::{filter, guards, mounts, network, privileges, ruleset, sys};
+use crate::{filter, guards, mounts, network, privileges, ruleset, seeds, sys};
 
 pub struct Cell {
     pub keys: Keys,
@@ -55,6 +55,8 @@ pub fn confine(plan: &Plan) -> Result<Cell> {
     // Landlock forbids mounting, and both it and seccomp need "no new privileges" first.
     privileges::drop_all().context("dropping capabilities")?;
     ruleset::restrict(&posture.landlock).context("applying Landlock")?;
+    // With no more rights than a tool, which may have left links in these folders.
+    seeds::sow(&posture.seeds)?;
     // Last, because the supervisor answers trapped calls only once it holds the listener.
     let keys = Keys::random()?;
     let listener = filter::install(posture.seccomp, keys)?;

@@ -13,6 +13,7 @@ mod privileges;
 pub mod protocol;
 mod ruleset;
 mod runs;
+mod seeds;
 #[allow(unsafe_code)]
 pub mod sys;
 pub mod syscalls;

@@ -100,6 +100,7 @@ fn take_from_host(mount: &Mount) -> Result<Option<OwnedFd>> {
     let flags = match mount.kind {
         MountKind::Host { writable: true } => INERT,
         MountKind::Host { writable: false } => INERT | READ_ONLY,
+        MountKind::State => INERT | NO_EXEC,
         MountKind::Device => READ_ONLY,
         MountKind::Overlay => return Ok(Some(open_source(&mount.path)?)),
         _ => return Ok(None),

@@ -7,8 +7,8 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use landlock::{
-    AccessFs, BitFlags, CompatLevel, Compatible, PathBeneath, Ruleset, RulesetAttr, RulesetCreated,
-    RulesetCreatedAttr, RulesetError, RulesetStatus, Scope, make_bitflags,
+    AccessFs, BitFlags, CompatLevel, Compatible, PathBeneath, PathFd, Ruleset, RulesetAttr,
+    RulesetCreated, RulesetCreatedAttr, RulesetError, RulesetStatus, Scope, make_bitflags,
 };
 use pinfold_policy::posture::{CELL_FILES, Landlock};
 
@@ -76,8 +76,8 @@ pub fn only_executing<'a>(programs: impl Iterator<Item = &'a Path>) -> Result<Ow
     let mut ruleset = strict()
         .handle_access(AccessFs::Execute | AccessFs::Refer)?
         .create()?
-        .add_rule(PathBeneath::new(open_exact("/")?, AccessFs::Refer))?;
-    for program in programs.filter_map(|path| landlock::PathFd::new(path).ok()) {
+        .add_rule(PathBeneath::new(PathFd::new("/")?, AccessFs::Refer))?;
+    for program in programs.filter_map(|path| PathFd::new(path).ok()) {
         ruleset = ruleset.add_rule(PathBeneath::new(program, AccessFs::Execute))?;
     }
     Option::from(ruleset).context("Landlock made no ruleset")

@@ -3,16 +3,19 @@
 use std::cell::RefCell;
 use std::collections::{BTreeSet, HashMap};
 use std::ffi::{CString, OsString};
+use std::fs::DirBuilder;
 use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use anyhow::Context;
 use parking_lot::Mutex;
 use pinfold_client::protocol::{Code, Error};
 use pinfold_policy::host::{Entry, Files, Host};
+use pinfold_policy::posture::{Mount, MountKind};
 use pinfold_policy::{Posture, Request, SpaceTerms, Terms, project};
 use rustix::fs::{AtFlags, CWD, FileType, StatxFlags};
 use rustix::io::Errno;
@@ -131,11 +134,16 @@ impl Survey {
         let terms = Terms::settle(&policy, question.space.as_ref(), &question.request)
             .map_err(|error| Code::INVALID_PARAMS.because(error))?;
         let began = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-        let files = RealFiles::default();
-        let posture = accounts::as_user(&question.host.user, || {
-            project(&policy, &terms, &question.host, &question.worktree, &files)
+        let look = || {
+            let files = RealFiles::default();
+            let posture = project(&policy, &terms, &question.host, &question.worktree, &files)?;
+            anyhow::Ok((posture, files))
+        };
+        let surveyed = accounts::as_user(&question.host.user, || {
+            let first = look()?;
+            if make_state_folders(&first.0)? { look() } else { Ok(first) }
         })?;
-        let posture = posture.map_err(|error| Code::CANNOT_CONFINE.because(error))?;
+        let (posture, files) = surveyed.map_err(|error| Code::CANNOT_CONFINE.because(error))?;
 
         // A mount and a Landlock rule hold on to the file, whatever has its name later.
         let bound =
@@ -154,6 +162,15 @@ impl Survey {
             cell_key,
         })
     }
+}
+
+/// Says whether any was missing.
+fn make_state_folders(posture: &Posture) -> anyhow::Result<bool> {
+    let is_missing = |mount: &&Mount| mount.kind == MountKind::State && !mount.path.exists();
+    posture.mounts.iter().filter(is_missing).try_fold(false, |_, Mount { path, .. }| {
+        let made = DirBuilder::new().recursive(true).mode(0o700).create(path);
+        made.map(|()| true).with_context(|| format!("cannot make the preset's state folder {path}"))
+    })
 }
 
 /// The file system of the calling thread. It remembers what it was asked.

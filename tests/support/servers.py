@@ -37,11 +37,11 @@ class Handler(http.server.BaseHTTPRequestHandler):
     def read_body(self):
         if self.headers["Transfer-Encoding"] != "chunked":
             return self.rfile.read(int(self.headers["Content-Length"] or 0))
-        body = b""
+        body = bytearray()
         while size := int(self.rfile.readline(), 16):
             body += self.rfile.read(size + 2)[:-2]
         self.rfile.readline()
-        return body
+        return bytes(body)
 
     def reply(self, body=b"", status=200, kind="text/plain", headers=()):
         if isinstance(body, dict | list):

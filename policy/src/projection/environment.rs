@@ -66,6 +66,9 @@ pub(super) fn of(
         put(&["no_proxy", "NO_PROXY"], "localhost,127.0.0.1,::1,0.0.0.0");
         unset.extend(OTHER_PROXIES);
     }
+    set.extend(
+        layout.states.iter().map(|state| (state.variable.clone(), (&state.folder.path).into())),
+    );
     let keep = site
         .terms
         .denies(EffectClass::SecretAccess)

@@ -6,9 +6,11 @@ mod guards;
 mod mounts;
 mod places;
 mod stance;
+mod state;
 
 use std::path::{Path, PathBuf};
 
+use self::state::StateFolder;
 use crate::host::{Entry, Files, Host, Resolved, resolve};
 use crate::network::GatewayRules;
 use crate::posture::{Landlock, Network, Posture, Seccomp};
@@ -29,6 +31,10 @@ pub enum ProjectionError {
     Worktree { path: OsText, why: &'static str },
     #[error("the policy makes {path} writable, but {why}")]
     Writable { path: OsText, why: &'static str },
+    #[error(
+        "the preset {0} keeps its state under ~/.local/state, which lies in the worktree or does not exist; choose a project's folder, or set XDG_STATE_HOME"
+    )]
+    NoPlaceForState(String),
     #[error("cannot look at {0} to protect it; give its folder read and search permission")]
     Unreadable(OsText),
     #[error(
@@ -87,6 +93,7 @@ pub fn project(
         network,
         guards,
         watched,
+        seeds: layout.states.iter().map(StateFolder::seeds).collect(),
         limits: terms.limits,
         agent_socket: terms.in_space,
         mounts: layout.mounts,

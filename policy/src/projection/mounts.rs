@@ -3,10 +3,13 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
+use super::state::{self, StateFolder};
 use super::{ProjectionError, Site, places};
 use crate::host::{Entry, Resolved};
 use crate::posture::{Mount, MountKind, mount_of};
 use crate::{EffectClass, PolicyPath, Rule};
+
+const STEERED: &str = "it is reached through a link that a tool can change";
 
 pub(super) struct Layout {
     pub mounts: Vec<Mount>,
@@ -18,6 +21,7 @@ pub(super) struct Layout {
     pub opened: Vec<(&'static str, PathBuf)>,
     /// Variables that must point at scratch, because the host has no such cache.
     pub missing_caches: Vec<&'static str>,
+    pub states: Vec<StateFolder>,
 }
 
 /// Mounts by path. Paths order by component, so parents come first.
@@ -31,6 +35,14 @@ impl Table {
 
     fn shows_host(&self, path: &Path) -> bool {
         self.kind_at(path).is_none_or(MountKind::shows_host)
+    }
+
+    /// A link that a tool could have made must not choose what becomes writable.
+    fn steers(&self, found: &Resolved) -> bool {
+        found
+            .links
+            .iter()
+            .any(|(link, _)| self.kind_at(link) == Some(&MountKind::Host { writable: true }))
     }
 
     fn add(&mut self, found: &Resolved, kind: MountKind) {
@@ -85,6 +97,7 @@ pub(super) fn lay_out(site: &Site) -> Result<Layout, ProjectionError> {
         sockets: Vec::new(),
         opened: Vec::new(),
         missing_caches: Vec::new(),
+        states: state::folders(site)?,
     };
     let exposed = exposures(site);
     layout.hidden = secrets(site, &exposed);
@@ -103,6 +116,16 @@ pub(super) fn lay_out(site: &Site) -> Result<Layout, ProjectionError> {
         table.keep_links(&resolver);
     }
     add_writable(site, &mut table, &mut layout)?;
+    for state in layout.states.iter().filter(|state| state.lasts) {
+        if table.steers(&state.folder) {
+            return Err(ProjectionError::Writable {
+                path: (&state.folder.path).into(),
+                why: STEERED,
+            });
+        }
+        table.0.insert(state.folder.path.clone(), MountKind::State);
+        layout.opened.push(("is a preset's own state", state.folder.path.clone()));
+    }
 
     let holders: Vec<PathBuf> =
         table.0.keys().chain(exposed.iter().map(|(found, _)| &found.path)).cloned().collect();
@@ -195,13 +218,6 @@ fn add_writable(
     layout: &mut Layout,
 ) -> Result<(), ProjectionError> {
     let in_worktree = |found: &Resolved| found.path.starts_with(&site.worktree.path);
-    // A link that a tool could have made must not choose what becomes writable.
-    let steered = |found: &Resolved, table: &Table| {
-        found
-            .links
-            .iter()
-            .any(|(link, _)| table.kind_at(link) == Some(&MountKind::Host { writable: true }))
-    };
     let private = site.terms.presets.values().flat_map(|preset| &preset.private);
     for found in private.filter_map(|path| site.expand(path)).map(|path| site.resolve(path)) {
         if found.entry == Entry::Folder
@@ -220,8 +236,7 @@ fn add_writable(
     // A path that is missing stays read-only, which is the stricter reading.
     for found in writable.iter().map(|path| site.resolve(path)).filter(Resolved::exists) {
         let why = unfit(site, table, &layout.hidden, &found.path, true)
-            .or(steered(&found, table)
-                .then_some("it is reached through a link that a tool can change"));
+            .or(table.steers(&found).then_some(STEERED));
         if let Some(why) = why {
             return Err(ProjectionError::Writable { path: found.path.into(), why });
         }
@@ -319,8 +334,8 @@ fn sockets_in(site: &Site, exposed: &Resolved) -> Vec<PathBuf> {
 }
 
 fn own_paths(site: &Site) -> Vec<Resolved> {
-    let defaults =
-        site.in_any_home(places::HOME_STATE).into_iter().chain([places::SYSTEM_STATE.into()]);
+    let in_home = [places::HOME_STATE, places::PRESET_STATES].map(|part| site.in_any_home(part));
+    let defaults = in_home.into_iter().flatten().chain([places::SYSTEM_STATE.into()]);
     site.host.own_paths.iter().cloned().chain(defaults).map(|path| site.resolve(path)).collect()
 }
 

@@ -48,6 +48,8 @@ pub const SYSTEM_SECRETS: &[&str] = &[
 /// Pinfold's default state, hidden even from a supervisor that keeps its own elsewhere.
 pub const SYSTEM_STATE: &str = "/var/lib/pinfold";
 pub const HOME_STATE: &str = ".local/state/pinfold";
+/// Holds presets' state folders. A cell sees only its own.
+pub const PRESET_STATES: &str = ".local/state/pinfold-presets";
 
 /// Settings in a worktree that agents, editors and shells on the host act on.
 #[rustfmt::skip]

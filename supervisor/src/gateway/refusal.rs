@@ -19,7 +19,7 @@ pub enum Refusal {
 impl Refusal {
     /// The headers that [`Self::response`] goes by.
     pub fn style_of(headers: &HeaderMap) -> HeaderMap {
-        [header::ACCEPT, header::USER_AGENT]
+        [header::ACCEPT, header::CONTENT_TYPE, header::USER_AGENT]
             .into_iter()
             .filter_map(|name| Some((name.clone(), headers.get(name)?.clone())))
             .collect()
@@ -48,7 +48,10 @@ impl Refusal {
                 .get(name)
                 .is_some_and(|value| value.to_str().is_ok_and(|value| value.contains(word)))
         };
-        let (kind, body) = match says(header::ACCEPT, "json") || says(header::USER_AGENT, "npm/") {
+        let wants_json = says(header::ACCEPT, "json")
+            || says(header::CONTENT_TYPE, "json")
+            || says(header::USER_AGENT, "npm/");
+        let (kind, body) = match wants_json {
             true => (
                 "application/json",
                 serde_json::json!({ "error": text, "message": text }).to_string(),

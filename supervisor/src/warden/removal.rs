@@ -61,10 +61,10 @@ fn opened(outlook: Outlook) -> Result<Place, Errno> {
 }
 
 impl Warden {
-    /// Whether a name is the host's, rather than in scratch or a cache overlay.
+    /// Whether a name is the host's, rather than in one of the cell's own folders.
     pub(super) fn is_hosts(&self, path: &std::path::Path) -> bool {
         !self.posture.mount_of(path).is_some_and(|mount| {
-            matches!(mount.kind, MountKind::Scratch { .. } | MountKind::Overlay)
+            matches!(mount.kind, MountKind::Scratch { .. } | MountKind::Overlay | MountKind::State)
         })
     }
 

@@ -183,10 +183,9 @@ impl Warden {
 
     fn rename_call(&mut self, tool: &Tool, from: At, to: At, flags: u32) -> Result<Answer> {
         let from = self.outlook(tool, "rename", tool.place(from, false), Need::Removal)?;
+        let need = if flags & libc::RENAME_NOREPLACE == 0 { Need::Replacement } else { Need::New };
         let to = match from {
-            Outlook::Open(_) => {
-                self.outlook(tool, "rename", tool.place(to, false), Need::Replacement)?
-            }
+            Outlook::Open(_) => self.outlook(tool, "rename", tool.place(to, false), need)?,
             _ => Outlook::Unknown(Errno::INVAL),
         };
         if !self.posture.landlock.removal {
