@@ -20,7 +20,12 @@ def memory_kib(pid, *labels):
 
 
 def shims(daemon):
-    return [int(pid) for file in Path(f"/proc/{daemon.process.pid}/task").glob("*/children") for pid in file.read_text().split()]
+    """The first processes of its cells. The spare one has no filter yet."""
+    found = []
+    for file in Path(f"/proc/{daemon.process.pid}/task").glob("*/children"):
+        with contextlib.suppress(OSError):
+            found += [int(pid) for pid in file.read_text().split() if "Seccomp:\t2" in Path(f"/proc/{pid}/status").read_text()]
+    return found
 
 
 def holdings(pid):

@@ -16,14 +16,25 @@ def tampered(world, *injections):
 NO_MOUNTS, NO_LANDLOCK = "mount_setattr:retval=0", "landlock_restrict_self:retval=0"
 
 
+def change(world, missing, code):
+    return world.call([*tampered(world, *missing), "run", "--mode=plan", "--", PYTHON, "-c", f"import os; {code}"])
+
+
 @pytest.mark.parametrize(
     ("missing", "error"),
     [([NO_LANDLOCK], "Read-only file system"), ([NO_MOUNTS], "Permission denied"), ([NO_MOUNTS, NO_LANDLOCK], None)],
 )
 def test_either_layer_alone_keeps_the_worktree(world, missing, error):
-    done = world.call([*tampered(world, *missing), "run", "--mode=plan", "--", PYTHON, "-c", "open('file.txt', 'a').write('two')"])
+    done = change(world, missing, "open('file.txt', 'a').write('two')")
     assert world.read("file.txt") == ("one\n" if error else "one\ntwo")
     assert (error or "") in done.err
+
+
+@pytest.mark.parametrize("code", ["os.truncate('file.txt', 0)", "os.open('file.txt', os.O_TRUNC)", "os.open('file.txt', os.O_TRUNC | 3)"])
+def test_truncating_has_a_second_lock_too(world, code):
+    assert "worktreeReadOnly" in change(world, [NO_MOUNTS], code).err and world.read("file.txt") == "one\n"
+    world.py(f"import os; {code}; os.umask(0o27); os.open('new', os.O_CREAT | os.O_TRUNC, 0o666)").clean()
+    assert world.read("file.txt") == "" and (world.repo / "new").stat().st_mode & 0o777 == 0o640
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ Environment:
 
 /// Runs AI agents' tools under modes that the kernel enforces
 #[derive(Parser)]
-#[command(name = "pinfold", version, after_help = AFTER_HELP)]
+#[command(name = "pinfold", version, after_help = AFTER_HELP, defer = true)]
 pub enum Command {
     /// Run a program under a mode
     Run(run::Args),

@@ -90,14 +90,15 @@ impl Posture {
     pub fn refuses(&self, path: &Path, change: Change) -> Option<Rule> {
         let mount = self.mount_of(path);
         let guard = self.guards.iter().rev().find(|guard| match guard.kind {
-            GuardKind::Pinned => change == Change::Remove && path == &*guard.path,
-            _ => path.starts_with(&guard.path),
+            GuardKind::Pinned => change == Change::Remove && path.as_os_str() == guard.path.0,
+            _ => guard.path.holds(path),
         });
         match guard {
             Some(guard) if guard.kind != GuardKind::Reopened => return Some(guard.rule),
             _ => {}
         }
-        let own_root = change == Change::Remove && mount.is_some_and(|mount| path == &*mount.path);
+        let own_root =
+            change == Change::Remove && mount.is_some_and(|mount| path.as_os_str() == mount.path.0);
         let in_checkout = mount.is_some_and(|mount| matches!(mount.kind, MountKind::Host { .. }));
         match mount.map(|mount| &mount.kind) {
             Some(kind) if kind.is_writable() => own_root.then_some(Rule::ProtectedPath),
@@ -123,7 +124,7 @@ impl Posture {
         let reopened = self
             .guards
             .iter()
-            .any(|guard| guard.kind == GuardKind::Reopened && path.starts_with(&guard.path));
+            .any(|guard| guard.kind == GuardKind::Reopened && guard.path.holds(path));
         (path.strip_prefix(&mount.path).ok()?.iter().any(is_tree) && !reopened)
             .then_some(EffectClass::PackageInstall.into())
     }

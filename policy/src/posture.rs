@@ -210,7 +210,7 @@ impl Environment {
 
 /// The deepest of the sorted `mounts` that holds `path`.
 pub(crate) fn mount_of<'a>(mounts: &'a [Mount], path: &Path) -> Option<&'a Mount> {
-    mounts.iter().rev().find(|mount| path.starts_with(&mount.path))
+    mounts.iter().rev().find(|mount| mount.path.holds(path))
 }
 
 impl Posture {

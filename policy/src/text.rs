@@ -19,6 +19,12 @@ impl OsText {
         self.0.as_bytes()
     }
 
+    /// Whether `path` is this one or lies beneath it. Both must be tidy: no `.` and no spare slash.
+    pub fn holds(&self, path: &Path) -> bool {
+        let rest = path.as_os_str().as_bytes().strip_prefix(self.as_bytes());
+        rest.is_some_and(|rest| matches!(rest.first(), None | Some(b'/')) || self.0 == "/")
+    }
+
     pub fn from_bytes(bytes: impl Into<Vec<u8>>) -> Self {
         Self(OsString::from_vec(bytes.into()))
     }

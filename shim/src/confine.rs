@@ -18,19 +18,21 @@ pub struct Cell {
     pub for_supervisor: Vec<OwnedFd>,
 }
 
-/// Lets go of what the supervisor's own parent passed down.
-pub fn detach() -> Result<()> {
+/// What can be done before the plan is known. It lets go of what the supervisor's parent passed down.
+pub fn detach(isolated: bool) -> Result<()> {
     sys::close_from(3).context("closing inherited descriptors")?;
     sys::default_signals();
     process::umask(rustix::fs::Mode::empty());
     rustix::thread::set_name(crate::NAME)?;
-    unshare(CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_NEWIPC)
-        .context("making the mount and IPC namespaces")
+    unshare(CloneFlags::CLONE_NEWIPC).context("making the IPC namespace")?;
+    if isolated { network::isolate() } else { Ok(()) }
 }
 
-pub fn confine(plan: &Plan) -> Result<Cell> {
+pub fn confine(plan: &Plan, isolated: bool) -> Result<Cell> {
     let posture = &plan.posture;
     let hard = process::getrlimit(Resource::Nofile).maximum;
+
+    unshare(CloneFlags::CLONE_NEWNS).context("making the mount namespace")?;
 
     // From here on, paths are opened with the caller's rights alone.
     privileges::become_caller(&posture.user).context("taking the caller's identity")?;
@@ -38,10 +40,10 @@ pub fn confine(plan: &Plan) -> Result<Cell> {
     process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
     process::set_parent_process_death_signal(Some(Signal::KILL))?;
 
-    let sockets = match posture.network {
-        Network::Host => Vec::new(),
-        _ => network::isolate(plan).context("making the network namespace")?,
-    };
+    if posture.network != Network::Host && !isolated {
+        network::isolate()?;
+    }
+    let sockets = network::listen(plan)?;
     let agent = mounts::build(plan)?;
     let vanished = guards::apply(&posture.guards)?;
     if let Some(guard) = vanished.first() {

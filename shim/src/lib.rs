@@ -32,6 +32,9 @@ use crate::protocol::{MAX_ORDER, Notice, Plan};
 /// The `argv[0]` under which the `pinfold` binary is the shim.
 pub const NAME: &std::ffi::CStr = c"pinfold-shim";
 
+/// As its argument, has it make a network namespace while it waits for its plan.
+pub const ISOLATED: &std::ffi::CStr = c"isolated";
+
 pub fn main() -> ExitCode {
     match serve() {
         Ok(()) => ExitCode::SUCCESS,
@@ -49,10 +52,11 @@ pub fn main() -> ExitCode {
 fn serve() -> anyhow::Result<()> {
     let control = rustix::stdio::stdin();
     anyhow::ensure!(std::process::id() == 1, "the shim must be process 1 of a new namespace");
-    confine::detach()?;
+    let isolated = std::env::args_os().len() > 1;
+    confine::detach(isolated)?;
     let mut inbox = Inbox::new(MAX_ORDER);
     let plan: Plan = inbox.receive(control)?;
-    let cell = confine::confine(&plan)?;
+    let cell = confine::confine(&plan, isolated)?;
     let handed: Vec<_> = cell.for_supervisor.iter().map(AsFd::as_fd).collect();
     pinfold_wire::send(control, &Notice::Ready, &handed)?;
     drop(cell.for_supervisor);

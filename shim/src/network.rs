@@ -10,14 +10,20 @@ use rustix::net::{AddressFamily, SocketType, socket};
 use crate::protocol::Plan;
 use crate::sys;
 
-pub fn isolate(plan: &Plan) -> Result<Vec<OwnedFd>> {
-    unshare(CloneFlags::CLONE_NEWNET)?;
-    let handle = socket(AddressFamily::INET, SocketType::DGRAM, None)?;
-    sys::loopback_up(&handle).context("raising the loopback")?;
+fn handle() -> std::io::Result<OwnedFd> {
+    Ok(socket(AddressFamily::INET, SocketType::DGRAM, None)?)
+}
+
+pub fn isolate() -> Result<()> {
+    unshare(CloneFlags::CLONE_NEWNET).context("making the network namespace")?;
+    sys::loopback_up(&handle()?).context("raising the loopback")
+}
+
+pub fn listen(plan: &Plan) -> Result<Vec<OwnedFd>> {
     let mut sockets = Vec::new();
     for (index, address) in plan.listeners.iter().enumerate() {
         if !address.ip().is_loopback() && !address.ip().is_unspecified() {
-            sys::add_loopback_address(&handle, index, *address.ip())
+            sys::add_loopback_address(&handle()?, index, *address.ip())
                 .with_context(|| format!("adding {address}"))?;
         }
         sockets.push(

@@ -1,6 +1,8 @@
 //! Landlock: the second lock on writes, and the only one on execution and host sockets.
 //!
 //! Reading is not handled at all. The host is meant to be readable, and secrets are mounted over.
+//! Nor is truncating: that right makes every `open` walk up to the root, which slows a search by a
+//! fifth. The two ways to truncate without the right to write never get past the seccomp filter.
 
 use std::os::fd::OwnedFd;
 use std::path::Path;
@@ -15,14 +17,14 @@ use pinfold_policy::posture::{CELL_FILES, Landlock};
 use crate::mounts::{is_folder, open_exact};
 use crate::sys;
 
-const ON_FILES: BitFlags<AccessFs> = make_bitflags!(AccessFs::{WriteFile | Truncate});
 const MAKING: BitFlags<AccessFs> =
     make_bitflags!(AccessFs::{MakeReg | MakeDir | MakeSym | MakeSock | MakeFifo | Refer});
 const REMOVING: BitFlags<AccessFs> = make_bitflags!(AccessFs::{RemoveFile | RemoveDir});
 
 fn handled(abi: u8) -> BitFlags<AccessFs> {
-    let mut rights = ON_FILES | MAKING | REMOVING | AccessFs::MakeChar | AccessFs::MakeBlock;
-    rights.set(AccessFs::Truncate, abi >= 3);
+    let mut rights =
+        MAKING | AccessFs::WriteFile | REMOVING | AccessFs::MakeChar | AccessFs::MakeBlock;
+
     rights.set(AccessFs::ResolveUnix, abi >= 9);
     rights
 }
@@ -47,12 +49,17 @@ pub fn usable_abi() -> u8 {
 
 pub fn restrict(rules: &Landlock) -> Result<()> {
     let handled = handled(rules.abi);
-    let in_folders = ON_FILES | MAKING | if rules.removal { REMOVING } else { BitFlags::empty() };
+    let in_folders =
+        MAKING | AccessFs::WriteFile | if rules.removal { REMOVING } else { BitFlags::empty() };
     let mut ruleset = create(rules.abi)?;
     let mut grant = |path: &Path, rights: BitFlags<AccessFs>| -> Result<()> {
         let fd = open_exact(path).with_context(|| format!("opening {}", path.display()))?;
         let rights = handled
-            & if is_folder(&fd)? { rights } else { rights & (ON_FILES | AccessFs::ResolveUnix) };
+            & if is_folder(&fd)? {
+                rights
+            } else {
+                rights & (AccessFs::WriteFile | AccessFs::ResolveUnix)
+            };
         if !rights.is_empty() {
             (&mut ruleset).add_rule(PathBeneath::new(fd, rights))?;
         }

@@ -35,6 +35,8 @@ pub enum Test {
     IsNot(u8, u32),
     /// Argument, mask, value.
     Masked(u8, u32, u32),
+    /// Any of these bits is set.
+    Any(u8, u32),
     /// Compares all 64 bits.
     Not(u8, u64),
 }
@@ -46,6 +48,7 @@ impl Test {
             Is(index, value) => low(index) == value,
             IsNot(index, value) => low(index) != value,
             Masked(index, mask, value) => low(index) & mask == value,
+            Any(index, bits) => low(index) & bits != 0,
             Not(index, value) => args[usize::from(index)] != value,
         }
     }
@@ -85,7 +88,9 @@ pub enum Trap {
     Link(At, At),
     Rename(At, At, Flags),
     Remove(At, Flags),
-    /// Changes metadata or length. The flags may hold `AT_SYMLINK_NOFOLLOW`.
+    /// The length is in the next register.
+    Truncate(At),
+    /// Changes metadata. The flags may hold `AT_SYMLINK_NOFOLLOW`.
     Alter(At, Flags),
     Connect,
     Bind,
@@ -137,23 +142,21 @@ const DATAGRAM: Trap = Refuse(
     "Before Landlock ABI 9 a Unix datagram socket could reach the host's services. Use a stream or seqpacket socket.",
 );
 
-const NAMESPACE_FLAGS: [c_int; 7] = [
-    CLONE_NEWNS,
-    CLONE_NEWUSER,
-    CLONE_NEWPID,
-    CLONE_NEWNET,
-    CLONE_NEWIPC,
-    CLONE_NEWUTS,
-    CLONE_NEWCGROUP,
-];
-const WRITING: [c_int; 4] = [O_WRONLY, O_RDWR, O_CREAT, O_TRUNC];
+const NAMESPACE_FLAGS: c_int = CLONE_NEWNS
+    | CLONE_NEWUSER
+    | CLONE_NEWPID
+    | CLONE_NEWNET
+    | CLONE_NEWIPC
+    | CLONE_NEWUTS
+    | CLONE_NEWCGROUP;
+const WRITING: c_int = O_WRONLY | O_RDWR | O_CREAT | O_TRUNC;
 const FOLLOW: Flags = Flags::Fixed(0);
 const NO_FOLLOW: Flags = Flags::Fixed(AT_SYMLINK_NOFOLLOW);
 const PATH: At = At(None, 0);
 const AT: At = At(Some(0), 1);
 
-fn has(index: u8, bit: c_int) -> Test {
-    Masked(index, bit as u32, bit as u32)
+fn has(index: u8, bits: c_int) -> Test {
+    Any(index, bits as u32)
 }
 
 /// The first row that matches a call says what it is.
@@ -163,9 +166,7 @@ pub fn table(rules: Seccomp, keys: Keys) -> Vec<Row> {
     let mut row = |name, number, when: &[Test], trap| rows.push(Row { name, number, when: when.to_vec(), trap });
 
     // Watched, to explain and record. The refusal itself comes from a mount or from Landlock.
-    for bit in WRITING {
-        row("open", SYS_openat, &[has(2, bit)], Open(AT, Flags::Arg(2)));
-    }
+    row("open", SYS_openat, &[has(2, WRITING)], Open(AT, Flags::Arg(2)));
     row("exec", SYS_execve, &[Not(5, keys.exec)], Exec(PATH));
     row("exec", SYS_execveat, &[], Exec(AT));
     row("mkdir", SYS_mkdirat, &[], Make(AT));
@@ -175,7 +176,7 @@ pub fn table(rules: Seccomp, keys: Keys) -> Vec<Row> {
     row("rename", SYS_renameat, &[], Rename(AT, At(Some(2), 3), FOLLOW));
     row("rename", SYS_renameat2, &[], Rename(AT, At(Some(2), 3), Flags::Arg(4)));
     row("remove", SYS_unlinkat, &[], Remove(AT, Flags::Arg(2)));
-    row("truncate", SYS_truncate, &[], Alter(PATH, FOLLOW));
+    row("truncate", SYS_truncate, &[], Truncate(PATH));
     row("chmod", SYS_fchmodat, &[], Alter(AT, FOLLOW));
     row("chmod", FCHMODAT2, &[], Alter(AT, Flags::Arg(3)));
     row("chown", SYS_fchownat, &[], Alter(AT, Flags::Arg(4)));
@@ -190,9 +191,7 @@ pub fn table(rules: Seccomp, keys: Keys) -> Vec<Row> {
     row("bind", SYS_bind, &[], Bind);
     #[cfg(target_arch = "x86_64")]
     {
-        for bit in WRITING {
-            row("open", SYS_open, &[has(1, bit)], Open(PATH, Flags::Arg(1)));
-        }
+        row("open", SYS_open, &[has(1, WRITING)], Open(PATH, Flags::Arg(1)));
         row("open", SYS_creat, &[], Open(PATH, Flags::Fixed(O_WRONLY | O_CREAT)));
         row("mkdir", SYS_mkdir, &[], Make(PATH));
         row("mknod", SYS_mknod, &[], Make(PATH));
@@ -219,9 +218,7 @@ pub fn table(rules: Seccomp, keys: Keys) -> Vec<Row> {
         row(name, number, &[], MOUNTING);
     }
     // A new user namespace would hand the capabilities back.
-    for flag in NAMESPACE_FLAGS {
-        row("clone", SYS_clone, &[has(0, flag)], NAMESPACES);
-    }
+    row("clone", SYS_clone, &[has(0, NAMESPACE_FLAGS)], NAMESPACES);
     row("unshare", SYS_unshare, &[IsNot(0, 0), IsNot(0, CLONE_FS as u32), IsNot(0, CLONE_FILES as u32)], NAMESPACES);
     row("setns", SYS_setns, &[], NAMESPACES);
     // The other io_uring calls need a ring, and none can enter a cell.
@@ -239,7 +236,7 @@ pub fn table(rules: Seccomp, keys: Keys) -> Vec<Row> {
     row("TIOCSTI", SYS_ioctl, &[Is(1, TIOCSTI as u32)], INJECTION);
     row("TIOCLINUX", SYS_ioctl, &[Is(1, TIOCLINUX as u32)], INJECTION);
     // A newer filter's listener would get this table's calls first, and could let them continue.
-    let listener = [Is(0, SECCOMP_SET_MODE_FILTER), has(1, SECCOMP_FILTER_FLAG_NEW_LISTENER as c_int)];
+    let listener = [Is(0, SECCOMP_SET_MODE_FILTER), Masked(1, SECCOMP_FILTER_FLAG_NEW_LISTENER as u32, SECCOMP_FILTER_FLAG_NEW_LISTENER as u32)];
     row("seccomp", SYS_seccomp, &listener, Refuse("A cell already has its one seccomp listener."));
 
     // vsock ignores network namespaces, and rare families are rarely audited.

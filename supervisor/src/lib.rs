@@ -90,6 +90,12 @@ impl Supervisor {
             .and_then(|()| Image::open())
             .map(Arc::new)
             .map_err(|error| format!("{error:#}"));
+        let pool = Pool::default();
+        if let (Lifetime::OneRun { isolated }, Ok(image)) = (lifetime, &image) {
+            sys::share_one_heap();
+            pool.spare.expect(isolated);
+            pool.spare.restock(image);
+        }
         let limit = rustix::process::getrlimit(Resource::Nofile);
         rustix::process::setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit })?;
         let supervisor = Self {
@@ -107,7 +113,7 @@ impl Supervisor {
             settings: Mutex::new(Arc::new(settings)),
             open_files: limit.current,
             surveys: Surveys::default(),
-            pool: Pool::default(),
+            pool,
             connections: Quota::default(),
             runs: Quota::default(),
             readers: Quota::default(),
@@ -128,6 +134,14 @@ impl Supervisor {
 
     fn image(&self) -> Result<Arc<Image>> {
         self.image.clone().map_err(anyhow::Error::msg)
+    }
+
+    fn restock(&self) {
+        if let (Lifetime::Daemon, Ok(image), false) =
+            (self.lifetime, &self.image, self.draining.is_cancelled())
+        {
+            self.pool.spare.restock(image);
+        }
     }
 
     fn record_policy(&self, settings: &Settings, actor: u32) -> Result<(), Error> {

@@ -20,8 +20,8 @@ use pinfold_policy::{Posture, Request, SpaceTerms, Terms, project};
 use rustix::fs::{AtFlags, CWD, FileType, StatxFlags};
 use rustix::io::Errno;
 
-use crate::accounts;
 use crate::settings::Settings;
+use crate::{Lifetime, accounts};
 
 /// A file's clock is coarse: a change this soon after the last could leave the same time.
 const CLOCK_GRAIN: Duration = Duration::from_millis(20);
@@ -111,7 +111,11 @@ impl Surveys {
         &self,
         question: Question,
         settings: Arc<Settings>,
+        lifetime: Lifetime,
     ) -> Result<Arc<Survey>, Error> {
+        if lifetime != Lifetime::Daemon {
+            return Survey::take(&question, &settings).map(Arc::new);
+        }
         let known = self.0.lock().get(&question).cloned();
         if let Some(survey) = known.filter(|survey| survey.witnesses.iter().all(Witness::holds)) {
             return Ok(survey);

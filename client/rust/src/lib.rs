@@ -132,6 +132,17 @@ impl Client {
         Ok(self.inbox.receive(&self.socket)?)
     }
 
+    /// Waits for the answer to a call that brings no notification, and parses it in one pass.
+    pub fn answer<T: DeserializeOwned>(&mut self) -> Result<T, ClientError> {
+        #[derive(Deserialize)]
+        struct Answer<T> {
+            result: Option<T>,
+            error: Option<Error>,
+        }
+        let Answer { result, error } = self.inbox.receive(&self.socket)?;
+        result.ok_or_else(|| error.map_or(io::Error::other("it sent no result").into(), Into::into))
+    }
+
     /// Reads once from the socket.
     pub fn fill(&mut self) -> io::Result<()> {
         match self.inbox.fill(&self.socket)?.0 {

@@ -245,7 +245,7 @@ fn export(
     let (mut progress, mut end) = (Progress::new("Exported"), None);
     client.begin(&Export { format, after }, &[])?;
     loop {
-        let page: Events = client.receive()?.body()?;
+        let page: Events = client.answer()?;
         let end = *end.get_or_insert(page.last);
         if page.cursor < end {
             // The supervisor makes the next page while this one is written.

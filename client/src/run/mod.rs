@@ -19,7 +19,8 @@ use pinfold_client::protocol::{
     Finished, Input, Output, Release, Report, Resize, Run, SendSignal, Waiting,
 };
 use pinfold_client::{Client, Incoming};
-use pinfold_policy::OsText;
+use pinfold_policy::{ClassSet, OsText};
+use pinfold_supervisor::Lifetime;
 use relay::{Plumbing, Relay};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde_json::Value;
@@ -102,7 +103,11 @@ impl Args {
             exact: true,
             ..self.choice.into_call()?.into()
         };
-        let report = link::with_client(policy, |client| attend(client, call))?;
+        let denied = call.mode.map_or(call.deny, |mode| mode.profile().denied.union(call.deny));
+        let lifetime =
+            Lifetime::OneRun { isolated: !denied.intersection(ClassSet::GATEWAY).is_empty() };
+        let report =
+            link::over_socket(policy, lifetime, |socket| attend(&mut Client::over(socket), call))?;
         if let Some(mut file) = report_file {
             file.write_all(&pinfold_wire::encode(&report)?).context("cannot write the report")?;
         }

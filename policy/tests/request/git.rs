@@ -1,4 +1,3 @@
-
 use super::*;
 
 const RECEIVE: &str = "POST /any/prefix/r.git/git-receive-pack";

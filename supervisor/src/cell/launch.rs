@@ -1,9 +1,6 @@
 //! Making a cell.
-//!
-//! Each cell has one thread, which starts the shim and then stays on as the cell's warden. The
-//! shim's parent-death signal is tied to that thread, so no cell outlives its warden.
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::Arc;
 use std::time::Instant;
@@ -11,14 +8,13 @@ use std::time::Instant;
 use anyhow::{Context, Result, bail};
 use parking_lot::Mutex;
 use pinfold_client::protocol::{Code, Error};
+use pinfold_policy::posture::Network;
 use pinfold_shim::protocol::{Notice, Plan};
-use pinfold_shim::sys::{Exec, Group, Program, Reach, set_mount_flags};
 use pinfold_wire::Inbox;
-use rustix::mount::{MountAttrFlags, OpenTreeFlags};
-use rustix::process::{Pid, PidfdFlags, Signal, WaitId, WaitIdOptions};
 use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
 
+use super::shim::{Shim, Started};
 use super::{Cell, Cgroup, Link, News};
 use crate::gates::Asker;
 use crate::gateway::Gateway;
@@ -28,47 +24,13 @@ use crate::quota::Share;
 use crate::store::{StoredSpace, Subject};
 use crate::survey::Survey;
 use crate::warden::{self, Made, Warden};
-use crate::{Supervisor, accounts, api};
-
-/// This program, on a read-only mount of its own. A tool can execute `/proc/self/exe`, and would
-/// otherwise hold the host's copy on the host's writable mount.
-pub struct Image(OwnedFd);
-
-impl Image {
-    pub fn open() -> Result<Self> {
-        let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
-        let mount = rustix::mount::open_tree(rustix::fs::CWD, std::env::current_exe()?, flags)
-            .context("this process may not make mounts: it lacks CAP_SYS_ADMIN, as in most containers, or a security module forbids it; see `pinfold doctor`")?;
-        set_mount_flags(
-            &mount,
-            MountAttrFlags::MOUNT_ATTR_RDONLY,
-            MountAttrFlags::empty(),
-            Reach::One,
-        )?;
-        Ok(Self(mount))
-    }
-}
+use crate::{Supervisor, api};
 
 /// What a cell is made from.
-pub struct Order<'a> {
+pub struct Commission<'a> {
     pub supervisor: &'a Arc<Supervisor>,
     pub survey: &'a Arc<Survey>,
     pub space: Option<&'a StoredSpace>,
-}
-
-/// The shim, killed and reaped when this is dropped.
-struct Shim {
-    pid: Pid,
-    handle: Arc<OwnedFd>,
-}
-
-impl Drop for Shim {
-    fn drop(&mut self) {
-        _ = rustix::process::pidfd_send_signal(&self.handle, Signal::KILL);
-        _ = rustix::io::retry_on_intr(|| {
-            rustix::process::waitid(WaitId::PidFd(self.handle.as_fd()), WaitIdOptions::EXITED)
-        });
-    }
 }
 
 /// What the cell's thread hands back once the shim is confined.
@@ -81,7 +43,7 @@ struct Ready {
 
 impl Cell {
     pub(super) async fn launch(
-        order: &Order<'_>,
+        order: &Commission<'_>,
         share: Share,
         made: Arc<Mutex<Made>>,
     ) -> Result<Self, Error> {
@@ -91,11 +53,13 @@ impl Cell {
     }
 
     async fn try_launch(
-        &Order { supervisor, survey, space }: &Order<'_>,
+        &Commission { supervisor, survey, space }: &Commission<'_>,
         share: Share,
         made: Arc<Mutex<Made>>,
     ) -> Result<Self> {
         let (posture, settings) = (&survey.posture, supervisor.settings());
+        let blank =
+            supervisor.pool.spare.take(&supervisor.image()?, posture.network != Network::Host)?;
         let subject = Subject {
             uid: posture.user.uid,
             space: space.map(|space| space.name.clone()),
@@ -115,10 +79,10 @@ impl Cell {
         let (warden, charge) =
             warden::charge(posture.clone(), ledger.clone(), gateway.clone(), made)?;
 
-        let (image, shim_cgroup) = (supervisor.image()?, cgroup.clone());
+        let shim_cgroup = cgroup.clone();
         let ((tell_ready, ready), (tell_why, why)) = (oneshot::channel(), oneshot::channel());
-        std::thread::Builder::new().name("warden".into()).spawn(move || {
-            match start(&image, &plan, shim_cgroup, charge) {
+        blank.fill(move |started| {
+            match started.and_then(|started| confine(started, &plan, shim_cgroup, charge)) {
                 Ok((shim, warden, ready)) => {
                     drop(plan);
                     let failure =
@@ -128,7 +92,7 @@ impl Cell {
                 }
                 Err(error) => _ = tell_ready.send(Err(error)),
             }
-        })?;
+        });
         let Ready { control, inbox, shim, mut sockets } = ready.await??;
 
         let (closing, ended) = (CancellationToken::new(), CancellationToken::new());
@@ -173,36 +137,12 @@ impl Cell {
     }
 }
 
-fn start(
-    image: &Image,
+fn confine(
+    (shim, control): Started,
     plan: &Plan,
     cgroup: Option<Arc<Cgroup>>,
     charge: warden::Charge,
 ) -> Result<(Shim, Warden, Ready)> {
-    let (control, theirs) = UnixStream::pair()?;
-    if !accounts::is_root() {
-        accounts::pass_on_capabilities()?;
-    }
-    let exec = Exec {
-        program: Program::Open(image.0.as_fd()),
-        argv: &[pinfold_shim::NAME.into()],
-        env: &[],
-        stdio: [theirs.as_fd(); 3],
-        cwd: c"/",
-        umask: 0,
-        group: Group::Namespace,
-        tag: None,
-        ruleset: None,
-        keys: Default::default(),
-    };
-    let pid = exec
-        .spawn()
-        .map_err(|(_, error)| error)
-        .context("starting its first process in a new namespace")?;
-    drop(theirs);
-    let pid = Pid::from_raw(pid.as_raw()).context("the shim has no id")?;
-    let shim =
-        Shim { pid, handle: Arc::new(rustix::process::pidfd_open(pid, PidfdFlags::empty())?) };
     if let Some(cgroup) = cgroup {
         cgroup.admit(shim.pid)?;
     }

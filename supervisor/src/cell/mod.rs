@@ -3,6 +3,7 @@
 mod cgroup;
 mod launch;
 mod pool;
+mod shim;
 
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
@@ -10,12 +11,13 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Instant;
 
 pub use cgroup::{Cgroup, Usage, controllers};
-pub use launch::{Image, Order as Commission};
+pub use launch::Commission;
 use parking_lot::Mutex;
 use pinfold_client::protocol::{Code, Error};
 use pinfold_shim::protocol::{Exit, NotStarted, Notice, Order, Start};
 use pinfold_wire::Inbox;
 pub use pool::Pool;
+pub use shim::Image;
 use tokio::sync::Notify;
 use tokio::sync::mpsc::UnboundedSender;
 use tokio_util::sync::CancellationToken;

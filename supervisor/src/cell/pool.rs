@@ -9,6 +9,7 @@ use pinfold_client::protocol::Error;
 use pinfold_policy::SpaceTerms;
 use tokio::sync::OnceCell;
 
+use super::shim::Spare;
 use super::{Cell, Commission};
 use crate::quota::{Quota, Share};
 use crate::store::StoredSpace;
@@ -37,6 +38,7 @@ pub struct Pool {
     /// The cells of runs that have no space.
     fresh: Mutex<Vec<Weak<Cell>>>,
     quota: Quota,
+    pub spare: Spare,
 }
 
 impl Pool {

@@ -30,13 +30,18 @@ fn named(name: &str, hosts: Vec<String>) -> Result<CertificateParams> {
     Ok(params)
 }
 
+/// rcgen's default curve takes ten times as long, which a starting cell would wait for.
+fn new_key() -> Result<KeyPair> {
+    Ok(KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?)
+}
+
 impl Authority {
     pub fn new() -> Result<Self> {
         let mut params = named("Pinfold cell authority", Vec::new())?;
         params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
         Ok(Self {
-            issuer: CertifiedIssuer::self_signed(params, KeyPair::generate()?)?,
+            issuer: CertifiedIssuer::self_signed(params, new_key()?)?,
             servers: Mutex::default(),
         })
     }
@@ -50,8 +55,7 @@ impl Authority {
         if let Some(server) = self.servers.lock().get(host) {
             return Ok(server.clone());
         }
-        let (mut params, key) =
-            (named("Pinfold gateway", vec![host.bare()])?, KeyPair::generate()?);
+        let (mut params, key) = (named("Pinfold gateway", vec![host.bare()])?, new_key()?);
         // Python's strict verification asks for all three.
         params.use_authority_key_identifier_extension = true;
         params.is_ca = IsCa::ExplicitNoCa;

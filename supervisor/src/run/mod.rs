@@ -65,6 +65,12 @@ pub async fn run(
         streams.carry(session, request, &call, inbound.input),
         tell(session, request, &id, told)
     );
+    // Tidying up waits until the answer has gone.
+    let (cell, supervisor) = (running.cell, supervisor.clone());
+    tokio::spawn(async move {
+        drop((streams, cell));
+        supervisor.restock();
+    });
     Ok(Finished {
         report: report?,
         stdout: stdout.text,
@@ -166,7 +172,7 @@ impl<'a> Running<'a> {
             terminal: call
                 .terminal
                 .map(|terminal| (terminal.rows, terminal.columns, terminal.plain)),
-            leave_nothing: space.is_none() || supervisor.lifetime == Lifetime::OneCall,
+            leave_nothing: space.is_none() || supervisor.lifetime != Lifetime::Daemon,
             cwd,
             make_cwd,
             stdio,
@@ -289,7 +295,7 @@ impl<'a> Running<'a> {
             &end_event(&report, &cell.ledger.subject, &cell.ledger.redactor())
                 .of_run(Some(self.tag as i64)),
         );
-        if cell.cgroup.is_some() && self.session.supervisor.lifetime == Lifetime::OneCall {
+        if cell.cgroup.is_some() && self.session.supervisor.lifetime != Lifetime::Daemon {
             cell.end().await;
         }
         recorded.map_err(|error| {

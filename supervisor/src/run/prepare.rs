@@ -102,7 +102,7 @@ pub async fn survey(
             policy_file: settings.file.clone(),
         },
     };
-    let survey = supervisor.surveys.answer(question, settings).await?;
+    let survey = supervisor.surveys.answer(question, settings, supervisor.lifetime).await?;
     // A tool in another space may have swapped a folder on the way for a link.
     match space.filter(|space| space.definition.worktree != survey.posture.worktree) {
         Some(space) => Err(Code::CANNOT_CONFINE.because(format_args!(

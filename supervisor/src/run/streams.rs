@@ -31,7 +31,8 @@ type End = Arc<AsyncFd<OwnedFd>>;
 
 pub struct Streams {
     /// The supervisor's ends of the pipes that it made.
-    pipes: Mutex<[Option<End>; 3]>,
+    input: Mutex<Option<End>>,
+    outputs: [Option<End>; 2],
     terminal: SetOnce<End>,
     closed: CancellationToken,
 }
@@ -97,9 +98,11 @@ impl Streams {
                 [if has_input { Stream::Pipe } else { Stream::Null }, Stream::Pipe, Stream::Pipe]
             }
         };
+        let [input, outputs @ ..] = ours;
         Ok((
             Self {
-                pipes: Mutex::new(ours),
+                input: Mutex::new(input),
+                outputs,
                 terminal: SetOnce::new(),
                 closed: CancellationToken::new(),
             },
@@ -136,7 +139,7 @@ impl Streams {
         call: &Run,
         pieces: UnboundedReceiver<Piece>,
     ) -> [Captured; 2] {
-        let [mut stdin, mut stdout, stderr] = std::mem::take(&mut *self.pipes.lock());
+        let (mut stdin, [mut stdout, stderr]) = (self.input.lock().take(), self.outputs.clone());
         if call.terminal.is_some() {
             self.closed.run_until_cancelled(self.terminal.wait()).await;
             (stdin, stdout) = (self.terminal.get().cloned(), self.terminal.get().cloned());
@@ -154,12 +157,13 @@ impl Streams {
 
     async fn pump(&self, from: Option<End>, mut sink: Sink<'_>) -> Captured {
         let Some(from) = from else { return Captured::default() };
-        let mut chunk = Vec::with_capacity(CHUNK);
+        let mut chunk = Vec::with_capacity(512);
         while let Some(count) = self.closed.run_until_cancelled(read(&from, &mut chunk)).await {
             if count == 0 {
                 return sink.finish().await;
             }
             sink.take(&mut chunk).await;
+            chunk.reserve(CHUNK);
         }
         // A background process may write for ever, so only what is there by now belongs to the run.
         let mut left = MOST_BUFFERED;

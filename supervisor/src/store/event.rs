@@ -228,9 +228,11 @@ impl<'a> Row<'a> {
 
     pub fn line(&self, trail: &str) -> String {
         let mut line = Vec::with_capacity(self.detail.len() + 320);
-        self.open_line(trail, &mut line)
-            .and_then(|()| write!(line, r#","hash":"{}"}}"#, hex::encode(self.hash)))
-            .expect("writing to memory cannot fail");
+        self.open_line(trail, &mut line).expect("writing to memory cannot fail");
+        let mut hash = [b'0'; 64];
+        // A hash of another length is left for `verify` to name.
+        _ = hex::encode_to_slice(self.hash, &mut hash);
+        [br#","hash":""#, &hash[..], br#""}"#].iter().for_each(|part| line.extend_from_slice(part));
         String::from_utf8(line).expect("the line was made of text")
     }
 }

@@ -24,6 +24,10 @@ pub enum Lifetime {
     Daemon,
     /// Each start reads the whole log, so it is kept short.
     OneCall,
+    /// One call that is known to need a cell, with a network of its own if `isolated`.
+    OneRun {
+        isolated: bool,
+    },
 }
 
 impl Store {

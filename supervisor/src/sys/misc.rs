@@ -1,4 +1,4 @@
-//! Sockets and name services.
+//! Sockets, name services and the heap.
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
@@ -76,4 +76,13 @@ pub fn use_built_in_name_services() {
             unsafe { __nss_configure_lookup(database.as_ptr(), services.as_ptr()) };
         }
     });
+}
+
+/// A heap for each thread costs a short-lived process more than the contention that it saves.
+pub fn share_one_heap() {
+    // SAFETY: the call takes no pointer, and glibc locks around it.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::mallopt(libc::M_ARENA_MAX, 1)
+    };
 }

@@ -4,4 +4,6 @@ mod listener;
 mod misc;
 
 pub use listener::{Answer, Listener, Trapped};
-pub use misc::{activated_socket, connect_raw, peer_groups, use_built_in_name_services, watch};
+pub use misc::{
+    activated_socket, connect_raw, peer_groups, share_one_heap, use_built_in_name_services, watch,
+};

@@ -14,6 +14,7 @@ mod removal;
 mod sentry;
 mod sockets;
 mod tool;
+mod truncation;
 mod writes;
 
 use std::fs::File;
@@ -143,7 +144,7 @@ impl Warden {
         setns(&shim, CloneFlags::CLONE_NEWNS | network)?;
         rustix::process::fchdir(&host_proc)?;
         accounts::assume(&posture.user, CapabilitySet::SYS_PTRACE)?;
-        let mut warden = Self {
+        let warden = Self {
             // The shim's keys are unknown here. Any will do that no tool's call has.
             table: syscalls::table(posture.seccomp, syscalls::Keys::random()?),
             scratch: rustix::fs::stat(CELL_FILES)?.st_dev,
@@ -160,8 +161,6 @@ impl Warden {
             host_root,
             mount_table,
         };
-        // The host may have replaced a file between the shim's mounting and the table's opening.
-        warden.restore_guards()?;
         Ok(warden)
     }
 
@@ -174,6 +173,8 @@ impl Warden {
     }
 
     fn answer_calls(&mut self) -> Result<()> {
+        // The host may have replaced a file between the shim's mounting and the table's opening.
+        self.restore_guards()?;
         loop {
             let mut fds = [
                 PollFd::new(&self.mount_table, PollFlags::PRI),

@@ -74,13 +74,26 @@ impl Tool {
         self.place_of(folder, self.string(self.call.args[path])?, follow)
     }
 
+    /// The path of a name that has no folder in it, and so no link to follow.
+    pub fn bare_name(&self, At(folder, path): At) -> Option<PathBuf> {
+        let name = self.string(self.call.args[path]).ok().filter(|name| !name.contains(&b'/'))?;
+        let folder = folder.map_or(libc::AT_FDCWD, |index| self.call.args[index] as i32);
+        Some(self.folder(folder).ok()?.join(OsStr::from_bytes(&name)))
+    }
+
+    fn folder(&self, descriptor: i32) -> Result<PathBuf, Errno> {
+        match descriptor {
+            libc::AT_FDCWD => self.link(format_args!("cwd")),
+            fd => self.link(format_args!("fd/{fd}")),
+        }
+    }
+
     pub fn place_of(&self, folder: i32, path: Vec<u8>, follow: bool) -> Result<Place, Lost> {
         let path = PathBuf::from(OsString::from_vec(path));
         let mut path = match folder {
             _ if path.is_absolute() => path,
             _ if path.as_os_str().is_empty() => return Err(Errno::NOENT.into()),
-            libc::AT_FDCWD => self.link(format_args!("cwd"))?.join(path),
-            fd => self.link(format_args!("fd/{fd}"))?.join(path),
+            _ => self.folder(folder)?.join(path),
         };
         for _ in 0..40 {
             // Some programs name a file through the descriptor of its folder.

@@ -52,14 +52,6 @@ impl Made {
     }
 }
 
-fn opened(outlook: Outlook) -> Result<Place, Errno> {
-    match outlook {
-        Outlook::Open(place) => Ok(place),
-        Outlook::Refused => Err(Errno::ROFS),
-        Outlook::Fails(errno) | Outlook::Unknown(errno) => Err(errno),
-    }
-}
-
 impl Warden {
     /// Whether a name is the host's, rather than in one of the cell's own folders.
     pub(super) fn is_hosts(&self, path: &std::path::Path) -> bool {
@@ -93,11 +85,11 @@ impl Warden {
     /// The lock is held from judging to acting, which keeps the space's other cells from swapping names.
     fn looked_again(&self, tool: &Tool, place: &mut Place) -> Result<(), Errno> {
         place.found = super::paths::stat_in(&place.folder, &place.name).ok();
-        self.listener.is_waiting(&tool.call).then_some(()).ok_or(Errno::SRCH)
+        self.still_waits(tool)
     }
 
     pub(super) fn remove(&self, tool: &Tool, outlook: Outlook, flags: i32) -> Result<(), Errno> {
-        let (mut place, mut made) = (opened(outlook)?, self.made.lock());
+        let (mut place, mut made) = (outlook.place()?, self.made.lock());
         self.looked_again(tool, &mut place)?;
         let stat = place.found.ok_or(Errno::NOENT)?;
         let is_folder = place.kind() == Some(FileType::Directory);
@@ -134,7 +126,7 @@ impl Warden {
         to: Outlook,
         flags: u32,
     ) -> Result<Result<(), Errno>> {
-        let (from, to) = match (opened(from), opened(to)) {
+        let (from, to) = match (from.place(), to.place()) {
             (Ok(from), Ok(to)) => (from, to),
             (Err(errno), _) | (_, Err(errno)) => return Ok(Err(errno)),
         };

@@ -118,6 +118,12 @@ impl Tool {
         field(&read_proc(&self.proc, thread, "status").ok()?, label)
     }
 
+    pub fn umask(&self) -> Option<Mode> {
+        let octal: String =
+            field(&read_proc(&self.proc, self.call.thread, "status").ok()?, "Umask:")?;
+        u32::from_str_radix(&octal, 8).ok().map(Mode::from_raw_mode)
+    }
+
     pub fn process(&self) -> i32 {
         self.status(self.call.thread, "Tgid:").unwrap_or(self.call.thread)
     }

@@ -1,6 +1,8 @@
 //! Calls that change files: explains those that the kernel will refuse, and tells the sentry of
 //! each that can make a name.
 
+use std::path::{Path, PathBuf};
+
 use anyhow::Result;
 use pinfold_policy::{Change, OsText, Rule};
 use pinfold_shim::syscalls::{At, Trap};
@@ -10,6 +12,7 @@ use rustix::io::Errno;
 use super::Warden;
 use super::paths::{Lost, Place};
 use super::tool::Tool;
+use super::truncation::truncates_unwritten;
 use crate::sys::Answer;
 
 /// How a call on one name would fare.
@@ -21,6 +24,17 @@ pub(super) enum Outlook {
     Fails(Errno),
     /// The warden cannot tell, and leaves it to the kernel.
     Unknown(Errno),
+}
+
+impl Outlook {
+    /// For a call that the warden makes itself.
+    pub fn place(self) -> Result<Place, Errno> {
+        match self {
+            Self::Open(place) => Ok(place),
+            Self::Refused => Err(Errno::ROFS),
+            Self::Fails(errno) | Self::Unknown(errno) => Err(errno),
+        }
+    }
 }
 
 /// What a call needs of a name.
@@ -46,6 +60,10 @@ impl Warden {
     ) -> Result<Answer> {
         let args = &tool.call.args;
         Ok(match trap {
+            Trap::Open(at, flags) if truncates_unwritten(flags.of(args)) => {
+                self.open_truncating(tool, at, flags.of(args))?
+            }
+            Trap::Truncate(at) => self.truncate(tool, at)?,
             Trap::Open(at, flags) => {
                 self.open(tool, at, OFlags::from_bits_retain(flags.of(args) as u32))?
             }
@@ -107,6 +125,7 @@ impl Warden {
                 let follow = flags.of(args) & libc::AT_SYMLINK_NOFOLLOW == 0;
                 leave(self.outlook(tool, operation, tool.place(at, follow), Need::Metadata)?)
             }
+            Trap::Remove(at, _) if self.is_plainly_removable(tool, at) => Answer::Continue,
             Trap::Remove(at, flags) => {
                 let outlook =
                     self.outlook(tool, operation, tool.place(at, false), Need::Removal)?;
@@ -121,6 +140,23 @@ impl Warden {
             }
             _ => Answer::Return(Err(Errno::NOSYS)),
         })
+    }
+
+    /// Spares the common case, a bare name that nothing guards, a look at the file system.
+    fn is_plainly_removable(&self, tool: &Tool, at: At) -> bool {
+        let is_free = |path: PathBuf| {
+            !self.is_watched(&path)
+                && self
+                    .rule_for(&path, Change::Remove)
+                    .or_else(|| self.posture.fences(&path))
+                    .is_none()
+        };
+        self.posture.landlock.removal && tool.bare_name(at).is_some_and(is_free)
+    }
+
+    /// The rule behind the mount that refuses a change.
+    fn rule_for(&self, path: &Path, change: Change) -> Option<Rule> {
+        self.posture.refuses(path, change).or_else(|| self.sentry.guarded(path))
     }
 
     fn open(&mut self, tool: &Tool, at: At, flags: OFlags) -> Result<Answer> {
@@ -227,7 +263,7 @@ impl Warden {
     }
 
     /// Blames Pinfold only for what would have worked without it.
-    fn outlook(
+    pub(super) fn outlook(
         &mut self,
         tool: &Tool,
         operation: &str,
@@ -270,8 +306,7 @@ impl Warden {
         } else {
             Change::Write
         };
-        let by_mount =
-            self.posture.refuses(&place.path, change).or_else(|| self.sentry.guarded(&place.path));
+        let by_mount = self.rule_for(&place.path, change);
         let Some(rule) = by_mount.or_else(|| self.posture.fences(&place.path)) else {
             return Ok(Outlook::Open(place));
         };
