@@ -30,6 +30,9 @@ fn main() -> std::io::Result<()> {
         fs::write(format!("{folder}/lib{name}.a"), script)?;
     }
     println!("cargo::rustc-link-arg-bins=-L{folder}");
-    println!("cargo::rustc-link-arg-bins=-static-pie");
+    // Relocating is a seventh of a warm call, so only the system daemon's code has a random address.
+    println!("cargo::rustc-link-arg-bin=pinfold=-static");
+    println!("cargo::rustc-link-arg-bin=pinfold=-no-pie");
+    println!("cargo::rustc-link-arg-bin=pinfold-daemon=-static-pie");
     Ok(())
 }

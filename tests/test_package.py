@@ -76,6 +76,7 @@ def test_the_daemon_holds_only_its_capabilities_and_logs_fields(container):
     container.sh("systemctl restart pinfold")
     held = container.sh(f"grep CapPrm /proc/{container.show('MainPID')}/status").split()[1]
     assert int(held, 16).bit_count() == 12
+    assert container.sh(f"head -c 18 /proc/{container.show('MainPID')}/exe | tail -c 2") == "\3\0", "it is not position-independent"
     entries = map(json.loads, container.sh("journalctl --sync; journalctl -u pinfold -o json").splitlines())
     assert any(entry["MESSAGE"] == "ready" and int(entry["PINFOLD_LANDLOCK_ABI"]) >= 2 for entry in entries)
 

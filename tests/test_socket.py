@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import socket
+import time
 
 import pytest
 
@@ -153,3 +154,21 @@ def test_a_stalled_supervisor_lets_nothing_mediated_through(daemon, world):
     daemon.kill()
     eventually(lambda: not processes_with(code))
     assert world.read("file.txt") == "one\n"
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "mkdir ~/.ssh; echo hunter2 > ~/.ssh/key",
+        "mkdir -p ~/.config/gh; echo hunter2 > ~/.config/gh/key",
+        "mv ~ ../before; mkdir -p ~/.ssh; echo hunter2 > ~/.ssh/key",
+        "printf '[core]\\nhooksPath = src' >> .git/config",
+    ],
+)
+def test_a_change_after_a_quiet_spell_counts_for_the_very_next_run(daemon, world, change):
+    rpc, env = daemon.connect(), {"HOME": str(world.home)}
+    time.sleep(0.05)
+    [before] = {rpc.sh("true", env=env)["posture"] for _ in range(5)}
+    world.host(change)
+    done = rpc.sh("cat ~/.ssh/key ~/.config/gh/key", env=env)
+    assert done["posture"] != before and done["stdout"] == ""

@@ -36,7 +36,6 @@ use pinfold_policy::host::Platform;
 use rustix::process::{Resource, Rlimit};
 pub use settings::Settings;
 pub use store::Lifetime;
-pub use survey::RealFiles;
 pub use sys::use_built_in_name_services;
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;

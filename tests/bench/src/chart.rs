@@ -1,9 +1,9 @@
 //! A bar chart in SVG.
 
 /// The first `baselines` bars are grey.
-pub fn draw(bars: &[(&str, f64)], baselines: usize) -> String {
+pub fn draw(bars: &[(String, f64)], baselines: usize) -> String {
     let longest = bars.iter().map(|(_, ms)| *ms).fold(0.0, f64::max);
-    let bar = |(index, (name, ms)): (usize, &(&str, f64))| {
+    let bar = |(index, (name, ms)): (usize, &(String, f64))| {
         let (y, width) = (44 + 26 * index, 380.0 * ms / longest);
         let colour = if index < baselines { "#9aa0a6" } else { "#1a6fb5" };
         format!(

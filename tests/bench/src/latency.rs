@@ -16,9 +16,15 @@ const TRUE: &str = "/bin/true";
 const BASELINES: [&str; 2] = ["bare spawn", "bubblewrap"];
 
 pub fn interfaces(rig: &Rig) -> Result<()> {
-    let mut jobs = vec![rig.bare(), process(rig.bubblewrap())];
-    // Each with the index of its baseline, and its target.
-    let mut rows = Vec::new();
+    heading(&[
+        "`/bin/true`, median (p99) in ms",
+        "bare spawn",
+        "bubblewrap",
+        "Pinfold",
+        "ratio",
+        "target",
+    ]);
+    let (mut bars, mut baselines) = (Vec::new(), [Vec::new(), Vec::new()]);
     for mode in ["plan", "chat"] {
         let warm = rig.in_space(mode, &[TRUE]);
         let fresh = Run {
@@ -27,6 +33,7 @@ pub fn interfaces(rig: &Rig) -> Result<()> {
             mode: Some(mode.parse()?),
             ..warm.clone()
         };
+        // Each with the index of its baseline, and its target.
         for (name, baseline, target, job) in [
             ("socket, warm space", 0, 1.5, rig.over_socket(warm)?),
             (
@@ -43,21 +50,31 @@ pub fn interfaces(rig: &Rig) -> Result<()> {
                 process(rig.embedded(&["run", "--mode", mode, "--", TRUE])),
             ),
         ] {
-            rows.push((format!("{name}, {mode}"), baseline, target));
-            jobs.push(job);
+            let timings = interleave(600, vec![rig.bare(), process(rig.bubblewrap()), job])?;
+            let cells: String = timings
+                .iter()
+                .map(|Timing { median, p99 }| format!("{median:.2} ({p99:.2}) | "))
+                .collect();
+            let ratio = at_most(
+                timings[2].median / timings[baseline].median,
+                ["x bare", "x bubblewrap"][baseline],
+                target,
+            );
+            println!("| {name}, {mode} | {cells}{ratio} |");
+            baselines
+                .iter_mut()
+                .zip(&timings)
+                .for_each(|(medians, timing)| medians.push(timing.median));
+            bars.push((format!("{name}, {mode}"), timings[2].median));
         }
     }
-    let timings = interleave(1000, jobs)?;
-    heading(&["`/bin/true`", "median ms", "p99 ms", "against", "ratio", "target"]);
-    for (name, Timing { median, p99 }) in BASELINES.iter().zip(&timings) {
-        println!("| {name} | {median:.2} | {p99:.2} | | | |");
-    }
-    for ((name, baseline, target), Timing { median, p99 }) in rows.iter().zip(&timings[2..]) {
-        let ratio = at_most(median / timings[*baseline].median, "x", *target);
-        println!("| {name} | {median:.2} | {p99:.2} | {} | {ratio} |", BASELINES[*baseline]);
-    }
-    let names = BASELINES.into_iter().chain(rows.iter().map(|row| &*row.0));
-    let bars: Vec<_> = names.zip(timings.iter().map(|timing| timing.median)).collect();
+    bars.splice(
+        ..0,
+        BASELINES
+            .map(String::from)
+            .into_iter()
+            .zip(baselines.map(|medians| Timing::of(medians).median)),
+    );
     Ok(rig
         .chart
         .iter()

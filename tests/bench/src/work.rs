@@ -49,8 +49,10 @@ pub fn jobs(rig: &Rig) -> Result<()> {
         let confined =
             [&["run", "--space=chat"], &*terms.split(' ').collect::<Vec<_>>(), &["--"], &argv]
                 .concat();
-        let timings =
-            interleave(21, vec![process(rig.command(&argv)), process(rig.pinfold(&confined))])?;
+        let timings = interleave(
+            if script == compile { 7 } else { 21 },
+            vec![process(rig.command(&argv)), process(rig.pinfold(&confined))],
+        )?;
         let (bare, own) = (timings[0].median, timings[1].median);
         println!(
             "| {name} | `{terms}` | {bare:.0} | {own:.0} | {} |",

@@ -1,57 +1,27 @@
-//! Looks at the host for the projection, and knows cheaply when to look again.
+//! The host's files as the projection sees them, and witnesses to what it saw.
 
 use std::cell::RefCell;
 use std::collections::{BTreeSet, HashMap};
-use std::ffi::{CString, OsString};
-use std::fs::DirBuilder;
+use std::ffi::{CString, OsStr, OsString};
 use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
-use anyhow::Context;
-use parking_lot::Mutex;
-use pinfold_client::protocol::{Code, Error};
-use pinfold_policy::host::{Entry, Files, Host};
-use pinfold_policy::posture::{Mount, MountKind};
-use pinfold_policy::{Posture, Request, SpaceTerms, Terms, project};
+use pinfold_policy::host::{Entry, Files};
 use rustix::fs::{AtFlags, CWD, FileType, StatxFlags};
 use rustix::io::Errno;
 
-use crate::settings::Settings;
-use crate::{Lifetime, accounts};
-
 /// A file's clock is coarse: a change this soon after the last could leave the same time.
 const CLOCK_GRAIN: Duration = Duration::from_millis(20);
-const MOST_KEPT: usize = 1024;
-
-/// All that a posture depends on, apart from the files.
-#[derive(Debug, Clone, PartialEq, Eq, Hash)]
-pub struct Question {
-    pub policy: Option<String>,
-    pub space: Option<SpaceTerms>,
-    pub request: Request,
-    pub host: Host,
-    pub worktree: PathBuf,
-}
-
-pub struct Survey {
-    pub posture: Arc<Posture>,
-    pub json: String,
-    pub digest: String,
-    /// The same for all surveys that one cell can serve.
-    pub cell_key: String,
-    witnesses: Vec<Witness>,
-}
 
 /// A path whose stamp stays the same for as long as what was seen there holds.
-struct Witness {
+pub struct Witness {
     path: CString,
     stamp: Option<Stamp>,
     /// Whether its content was relied on, and not just its being there.
-    whole: bool,
+    pub whole: bool,
 }
 
 /// Which file this is. The birth time tells it from a later one with the same inode number.
@@ -88,7 +58,11 @@ fn stamp(path: impl rustix::path::Arg) -> Result<Stamp, Errno> {
 }
 
 impl Witness {
-    fn holds(&self) -> bool {
+    pub fn path(&self) -> &Path {
+        OsStr::from_bytes(self.path.as_bytes()).as_ref()
+    }
+
+    pub fn holds(&self) -> bool {
         match (self.stamp, stamp(&self.path)) {
             (Some(then), Ok(now)) => {
                 (then.id, then.mode) == (now.id, now.mode)
@@ -99,84 +73,6 @@ impl Witness {
     }
 }
 
-#[derive(Default)]
-pub struct Surveys(Mutex<HashMap<Question, Arc<Survey>>>);
-
-impl Surveys {
-    pub fn forget(&self) {
-        self.0.lock().clear();
-    }
-
-    pub async fn answer(
-        &self,
-        question: Question,
-        settings: Arc<Settings>,
-        lifetime: Lifetime,
-    ) -> Result<Arc<Survey>, Error> {
-        if lifetime != Lifetime::Daemon {
-            return Survey::take(&question, &settings).map(Arc::new);
-        }
-        let known = self.0.lock().get(&question).cloned();
-        if let Some(survey) = known.filter(|survey| survey.witnesses.iter().all(Witness::holds)) {
-            return Ok(survey);
-        }
-        // A caller's file system may be slow, and must hold up no one else.
-        let asked = question.clone();
-        let survey = Arc::new(crate::blocking(move || Survey::take(&asked, &settings)).await?);
-        let mut kept = self.0.lock();
-        if kept.len() >= MOST_KEPT {
-            kept.clear();
-        }
-        kept.insert(question, survey.clone());
-        Ok(survey)
-    }
-}
-
-impl Survey {
-    fn take(question: &Question, settings: &Settings) -> Result<Self, Error> {
-        let policy = settings.policy_for(&question.host.user);
-        let terms = Terms::settle(&policy, question.space.as_ref(), &question.request)
-            .map_err(|error| Code::INVALID_PARAMS.because(error))?;
-        let began = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-        let look = || {
-            let files = RealFiles::default();
-            let posture = project(&policy, &terms, &question.host, &question.worktree, &files)?;
-            anyhow::Ok((posture, files))
-        };
-        let surveyed = accounts::as_user(&question.host.user, || {
-            let first = look()?;
-            if make_state_folders(&first.0)? { look() } else { Ok(first) }
-        })?;
-        let (posture, files) = surveyed.map_err(|error| Code::CANNOT_CONFINE.because(error))?;
-
-        // A mount and a Landlock rule hold on to the file, whatever has its name later.
-        let bound =
-            posture.mounts.iter().filter(|mount| mount.kind.shows_host()).map(|mount| &mount.path);
-        let anchors: Vec<_> = bound
-            .chain(&posture.landlock.sockets)
-            .map(|path| files.stamp_of(path).map(|stamp| stamp.id))
-            .collect();
-        let (json, digest) = posture.seal();
-        let cell_key = format!("{} {anchors:?}", posture.cell_digest());
-        Ok(Self {
-            witnesses: files.witnesses(began),
-            posture: Arc::new(posture),
-            json,
-            digest,
-            cell_key,
-        })
-    }
-}
-
-/// Says whether any was missing.
-fn make_state_folders(posture: &Posture) -> anyhow::Result<bool> {
-    let is_missing = |mount: &&Mount| mount.kind == MountKind::State && !mount.path.exists();
-    posture.mounts.iter().filter(is_missing).try_fold(false, |_, Mount { path, .. }| {
-        let made = DirBuilder::new().recursive(true).mode(0o700).create(path);
-        made.map(|()| true).with_context(|| format!("cannot make the preset's state folder {path}"))
-    })
-}
-
 /// The file system of the calling thread. It remembers what it was asked.
 #[derive(Default)]
 pub struct RealFiles {
@@ -185,9 +81,9 @@ pub struct RealFiles {
 }
 
 impl RealFiles {
-    fn stamp_of(&self, path: &Path) -> Option<Stamp> {
+    pub fn id_of(&self, path: &Path) -> Option<FileId> {
         self.entry(path);
-        self.seen.borrow()[path.as_os_str()].1
+        self.seen.borrow()[path.as_os_str()].1.map(|stamp| stamp.id)
     }
 
     fn rely_on(&self, path: &Path) {
@@ -197,7 +93,7 @@ impl RealFiles {
         }
     }
 
-    fn witnesses(self, began: Duration) -> Vec<Witness> {
+    pub fn witnesses(self, began: Duration) -> Vec<Witness> {
         let (seen, relied_on) = (self.seen.into_inner(), self.relied_on.into_inner());
         let present =
             || seen.iter().filter_map(|(path, (_, stamp))| Some((Path::new(path), (*stamp)?)));

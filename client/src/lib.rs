@@ -1,0 +1,45 @@
+//! The `pinfold` command. Under another `argv[0]` the same binary is the shim.
+
+mod approvals;
+mod audit;
+mod cli;
+mod doctor;
+mod link;
+mod mcp;
+mod output;
+mod policy;
+mod posture;
+mod prove;
+mod run;
+mod serve;
+mod space;
+
+use std::os::unix::ffi::OsStrExt;
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// The exit status when Pinfold itself fails or refuses.
+const FAILED: u8 = 125;
+
+pub fn main() -> ExitCode {
+    if std::env::args_os()
+        .next()
+        .is_some_and(|name| name.as_bytes() == pinfold_shim::NAME.to_bytes())
+    {
+        return pinfold_shim::main();
+    }
+    let error = match cli::Command::try_parse().map(cli::Command::execute) {
+        Ok(Ok(status)) => return status,
+        Ok(Err(error)) => error,
+        Err(usage) => {
+            _ = usage.print();
+            return ExitCode::from(if usage.use_stderr() { FAILED } else { 0 });
+        }
+    };
+    if error.is::<output::Closed>() {
+        return ExitCode::from(128 + nix::sys::signal::Signal::SIGPIPE as u8);
+    }
+    output::remark(format_args!("{error:#}"));
+    ExitCode::from(FAILED)
+}
