@@ -68,6 +68,7 @@ pub(crate) struct Supervisor {
     open_files: Option<u64>,
     surveys: Surveys,
     pool: Pool,
+    spare_pipes: run::SparePipes,
     connections: Quota,
     runs: Quota,
     readers: Quota,
@@ -113,6 +114,7 @@ impl Supervisor {
             open_files: limit.current,
             surveys: Surveys::default(),
             pool,
+            spare_pipes: Default::default(),
             connections: Quota::default(),
             runs: Quota::default(),
             readers: Quota::default(),
@@ -139,6 +141,7 @@ impl Supervisor {
         if let (Lifetime::Daemon, Ok(image), false) =
             (self.lifetime, &self.image, self.draining.is_cancelled())
         {
+            self.spare_pipes.restock();
             self.pool.spare.restock(image);
         }
     }

@@ -76,7 +76,9 @@ fn parse<C: Call>(params: Option<&RawValue>) -> Result<C, Error> {
     if !text.starts_with('{') {
         return Err(Code::INVALID_PARAMS.because("params must be an object"));
     }
-    harness::arguments(&mut serde_json::Deserializer::from_str(text))
+    // Only a failure is worth keeping track of the field.
+    serde_json::from_str(text)
+        .or_else(|_| harness::arguments(&mut serde_json::Deserializer::from_str(text)))
         .map_err(|error| Code::INVALID_PARAMS.because(error))
 }
 

@@ -15,7 +15,7 @@ use pinfold_policy::{Denial, OsText, Posture, Redactor, Rule};
 use pinfold_shim::protocol::{Exit, NotStarted, Order, Start, Tag, status_for};
 pub use remote::{Control, Remote};
 use serde_json::{Value, json};
-pub use streams::{missing_descriptors, release};
+pub use streams::{SparePipes, missing_descriptors, release};
 use tokio::sync::mpsc::{self, Receiver, Sender, UnboundedReceiver};
 
 use crate::api::Session;
@@ -149,8 +149,13 @@ impl<'a> Running<'a> {
         prepare::check(call)?;
         let space = prepare::space(session, call)?;
         let survey = prepare::survey(session, call, space.as_ref()).await?;
-        let (streams, stdio, theirs) =
-            Streams::open(call, pipes, session.user.uid, survey.posture.user.uid)?;
+        let (streams, stdio, theirs) = Streams::open(
+            call,
+            pipes,
+            session.user.uid,
+            survey.posture.user.uid,
+            &supervisor.spare_pipes,
+        )?;
         let (cwd, make_cwd) = prepare::folder(call, &survey.posture)?;
         let cell = supervisor
             .pool

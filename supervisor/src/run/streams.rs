@@ -61,6 +61,28 @@ fn register(fd: OwnedFd, interest: Interest) -> io::Result<End> {
     crate::sys::watch(fd, interest).map(Arc::new)
 }
 
+/// The supervisor's end and the tool's.
+fn pipe(is_input: bool) -> io::Result<(End, OwnedFd)> {
+    let (read, write) = pipe_with(PipeFlags::CLOEXEC)?;
+    Ok(if is_input {
+        (register(write, Interest::WRITABLE)?, read)
+    } else {
+        (register(read, Interest::READABLE)?, write)
+    })
+}
+
+/// Output pipes for the next run, made while nobody waits.
+#[derive(Default)]
+pub struct SparePipes(Mutex<Vec<(End, OwnedFd)>>);
+
+impl SparePipes {
+    pub fn restock(&self) {
+        let mut spares = self.0.lock();
+        let missing = spares.len()..2;
+        spares.extend(missing.filter_map(|_| pipe(false).ok()));
+    }
+}
+
 impl Streams {
     /// Also returns what the tool's three streams are, and the pipes among them.
     pub fn open(
@@ -68,6 +90,7 @@ impl Streams {
         passed: Vec<OwnedFd>,
         caller: u32,
         user: u32,
+        spares: &SparePipes,
     ) -> Result<(Self, [Stream; 3], Vec<OwnedFd>), Error> {
         passed.iter().try_for_each(|pipe| check_pipe(pipe, caller))?;
         let (mut ours, mut theirs) = ([None, None, None], passed);
@@ -81,18 +104,14 @@ impl Streams {
             None => {
                 let has_input = call.stdin.is_some() || call.keep_stdin;
                 for (index, end) in ours.iter_mut().enumerate().skip(usize::from(!has_input)) {
-                    let (read, write) = pipe_with(PipeFlags::CLOEXEC).map_err(io::Error::from)?;
+                    let spare = if index == 0 { None } else { spares.0.lock().pop() };
+                    let (own, other) = spare.map_or_else(|| pipe(index == 0), Ok)?;
                     if user != rustix::process::getuid().as_raw() {
                         // Or the tool could not reopen it as /dev/stdout.
-                        rustix::fs::fchown(&read, Some(rustix::fs::Uid::from_raw(user)), None)
+                        rustix::fs::fchown(&other, Some(rustix::fs::Uid::from_raw(user)), None)
                             .map_err(io::Error::from)?;
                     }
-                    let (own, other, interest) = if index == 0 {
-                        (write, read, Interest::WRITABLE)
-                    } else {
-                        (read, write, Interest::READABLE)
-                    };
-                    *end = Some(register(own, interest)?);
+                    *end = Some(own);
                     theirs.push(other);
                 }
                 [if has_input { Stream::Pipe } else { Stream::Null }, Stream::Pipe, Stream::Pipe]

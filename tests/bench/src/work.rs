@@ -31,26 +31,31 @@ pub fn jobs(rig: &Rig) -> Result<()> {
     plant(&rig.path("repo/large"), 50_000, 30)?;
     plant(&rig.path("repo/program"), 30, 30)?;
     plant(&rig.path("repo/small"), 4000, 5)?;
-    output(&mut rig.command(&["sh", "-ec", "tar cf small.tar small; rm -r small; sync"]))?;
+    plant(&rig.path("repo/usual"), 4000, 150)?;
+    output(&mut rig.command(&[
+        "sh",
+        "-ec",
+        "tar cf small.tar small; tar czf usual.tgz usual; rm -r small usual; sync",
+    ]))?;
     let (search, compile) =
         ("rg -c 'f4\\d+_7\\b' large", "cc -O2 -shared -o program.so program/0/*.c");
-    let unpack = "tar xf small.tar; rm -r small";
+    let (unpack, unzip) = ("tar xf small.tar; rm -r small", "tar xzf usual.tgz; rm -r usual");
     heading(&["Work", "posture", "no sandbox, ms", "Pinfold, ms", "ratio", "target"]);
     for (name, script, terms, target) in [
         ("search 50,000 files", search, "--mode=plan --preset=shell", 1.05),
         ("search 50,000 files", search, "--mode=chat", 1.05),
         ("compile 30 C files", compile, "--mode=chat", 1.05),
         ("compile 30 C files", compile, "--deny=fileDelete", 1.05),
-        ("unpack and remove 4,000 files", unpack, "--mode=chat", 1.5),
-        ("unpack and remove 4,000 files", unpack, "--deny=packageInstall", 1.5),
-        ("unpack and remove 4,000 files", unpack, "--deny=fileDelete", 1.5),
+        ("unpack and remove 4,000 files of 12 kB, gzip", unzip, "--mode=chat", 1.5),
+        ("unpack and remove 4,000 files of 400 B", unpack, "--mode=chat", 1.5),
+        ("unpack and remove 4,000 files of 400 B", unpack, "--deny=fileDelete", 1.5),
     ] {
         let argv = ["sh", "-ec", script];
         let confined =
             [&["run", "--space=chat"], &*terms.split(' ').collect::<Vec<_>>(), &["--"], &argv]
                 .concat();
         let timings = interleave(
-            if script == compile { 7 } else { 21 },
+            if script == compile { 11 } else { 31 },
             vec![process(rig.command(&argv)), process(rig.pinfold(&confined))],
         )?;
         let (bare, own) = (timings[0].median, timings[1].median);
