@@ -28,6 +28,7 @@ def test_files_as_people_save_them_load(world, saved):
         ('version = 1\n[network]\ndeny = ["https://site.test"]', 3, "without scheme"),
         ('version = 1\n[network]\nreads = ["PSOT a.test/"]', 3, '"POST"'),
         ('version = 1\n[limits]\nmemory = "8 gigs"', 3, "not a size"),
+        ("version\xa0= 1", 1, "version\\u{a0}= 1"),
         ("version = 2", 1, "version 1"),
         ("", 1, "version = 1"),
         (GOOD.encode("utf-16"), 1, "UTF-8"),

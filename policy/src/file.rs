@@ -147,6 +147,14 @@ pub struct PolicyError {
     pub message: String,
 }
 
+/// The line at `offset`, in which invisible characters show.
+fn quoted_line(text: &str, offset: usize) -> String {
+    let start = text[..text.floor_char_boundary(offset)].rfind('\n').map_or(0, |at| at + 1);
+    let line = crate::Redactor::default().text(text[start..].lines().next().unwrap_or_default());
+    let show = |c: char| if c.is_ascii() { c.to_string() } else { c.escape_debug().to_string() };
+    format!(" (the line is: {})", line.trim().chars().take(100).map(show).collect::<String>())
+}
+
 impl Policy {
     pub const MAX_BYTES: usize = 1 << 20;
 
@@ -165,11 +173,12 @@ impl Policy {
             at(error.valid_up_to(), "this is not UTF-8 text; save the policy as UTF-8".into())
         })?;
         let policy: Self = toml::from_str(text).map_err(|error| {
+            let offset = error.span().map_or(0, |span| span.start);
             let message = match error.message() {
                 "missing field `version`" => "the policy must begin with `version = 1`".into(),
-                other => suggest_key(other),
+                other => suggest_key(other) + &quoted_line(text, offset),
             };
-            at(error.span().map_or(0, |span| span.start), message)
+            at(offset, message)
         })?;
         let floors =
             policy.users.values().chain(policy.groups.values()).map(|floor| &floor.effects);
