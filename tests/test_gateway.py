@@ -64,12 +64,12 @@ def test_clients_read_the_web_in_plan_with_no_set_up(world, site, client):
 @pytest.mark.guarantee
 def test_the_gateway_is_the_only_way_out(world):
     plain = world.mock(Web())
-    assert world.run("curl", "-s", plain.address, mode="plan").code == 7
+    assert "[network] allow" in world.run("curl", "-s", plain.address, mode="plan").denied("networkEgress").err
     world.run("curl", "-f", "--noproxy", "", f"http://{plain.address}/", mode="plan").denied("networkEgress")
     world.run("curl", "-f", "--noproxy", "", f"http://localhost:{plain.port}/", mode="plan").denied("networkEgress")
     assert plain.seen == []
     world.policy(f'[network]\nallow = ["*", "{plain.address}"]')
-    assert world.run("curl", "-s", plain.address, mode="plan").clean().out == "hello\n"
+    assert world.run("curl", "-s", plain.address, f"localhost:{plain.port}", mode="plan").clean().out == "hello\n" * 2
 
 
 def graphql(query):

@@ -79,6 +79,7 @@ async def test_file_tools_meet_the_same_rules_as_the_shell(world, client):
     for path, rule in [(".git/config", "protectedPath"), (f"{world.home}/new", "fileWriteOutsideWorktree")]:
         assert f"denied {rule}" in await text(client, "write_file", fails=True, path=path, content="x")
         assert f"denied {rule}" in await text(client, "bash", fails=True, command=f"echo x > {path}")
+    assert "quarantined" in await text(client, "write_file", fails=True, path=".mcp.json", content="x")
     await text(client, "write_file", path="/tmp/shared", content="kept")
     assert await text(client, "bash", command="cat /tmp/shared") == "kept"
 

@@ -123,3 +123,19 @@ def test_starting_a_cell_does_not_walk_the_tree(world):
     before = calls()
     grow(400, 4000)
     assert calls() < before + 100 * 36 + 100
+
+
+@pytest.mark.needs("rustc")
+def test_a_build_clears_older_output_away_without_losing_it(rust):
+    rust.host("cargo build -q; sed -i s/built/again/ src/main.rs")
+    assert rust.sh("cargo run -q", deny="fileDelete").clean().out == "again\n"
+    rust.write("target/notes", "mine")
+    rust.sh("rm target/notes; rm -r target", deny="fileDelete").denied("fileDelete")
+    assert [file.read_text() for file in rust.repo.glob("target/.pinfold-kept/*-notes")] == ["mine"]
+
+
+def test_everyday_git_raises_no_alarm(world):
+    script = """git switch -qc topic; echo two > file.txt; git stash -q; git stash pop -q; git commit -qam two
+        git switch -q main; git commit -qm empty --allow-empty; git rebase -q main topic; git switch -q main; git merge -q topic; git gc -q"""
+    world.sh(script).clean()
+    assert world.host("git log --format=%s").split() == ["two", "empty", "first"]

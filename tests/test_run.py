@@ -164,3 +164,7 @@ def test_every_command_has_help_with_an_example(world):
 
     assert check() > 25
     assert subprocess.run([world.binary], capture_output=True).returncode == 125
+
+
+def test_cells_do_not_nest(world):
+    assert world.run("pinfold", "run", "--", "true").refused("already inside a cell").denials == []

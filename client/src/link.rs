@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use pinfold_client::Client;
 use pinfold_policy::OsText;
+use pinfold_policy::posture::CELL_FILES;
 use pinfold_supervisor::embedded::Embedded;
 use pinfold_supervisor::{Home, Lifetime, accounts};
 
@@ -95,6 +96,10 @@ pub fn over_socket<T>(
         );
         return work(UnixStream::connect(&path).with_context(|| format!("cannot reach the daemon at {name}; start it with `pinfold serve` or `systemctl start pinfold.socket`"))?);
     }
+    ensure!(
+        !Path::new(CELL_FILES).exists(),
+        "this is already inside a cell, and cells do not nest; run the program directly"
+    );
     let (socket, embedded) = Embedded::start(home(None, policy)?, lifetime)?;
     let done = work(socket);
     let finished = embedded.finish();

@@ -20,7 +20,7 @@ pub struct Args {
 
 #[derive(clap::Subcommand)]
 enum Action {
-    /// Load a policy as the daemon would, and name the line of any fault
+    /// Load a policy as the daemon would, and name any fault
     #[command(after_help = "Example:\n  pinfold policy check policy.toml")]
     Check { file: PathBuf },
     /// Have the daemon read its policy again. If the new one is bad, the old one stays

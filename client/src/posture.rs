@@ -37,11 +37,15 @@ pub struct Choice {
     #[arg(long, value_name = "SIZE")]
     memory: Option<Bytes>,
     /// Limit the cell's processes and threads
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", value_parser = parse_count)]
     processes: Option<NonZeroU32>,
     /// Limit the cell's CPU; 100 is one core
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", value_parser = parse_count)]
     cpu_percent: Option<NonZeroU32>,
+}
+
+fn parse_count(text: &str) -> Result<NonZeroU32, &'static str> {
+    text.parse().map_err(|_| "write a whole number above 0")
 }
 
 /// The caller's environment. A variable whose name is not text cannot be passed on.

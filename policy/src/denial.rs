@@ -131,7 +131,7 @@ impl Posture {
 
     /// The denial of executing a resolved path, if it lies in scratch that is not executable.
     pub fn refuses_to_execute(&self, program: &Path) -> Option<Denial> {
-        let advice = "Programs under /tmp cannot be executed. Run a script through its interpreter, as in `sh /tmp/script`.";
+        let advice = "Programs under /tmp cannot be executed. A script can be run through its interpreter, as in `sh /tmp/script`; a binary must be built in a writable worktree.";
         (self.mount_of(program)?.kind == MountKind::Scratch { executable: false }).then(|| {
             self.denial_with(
                 EffectClass::PackageInstall.into(),
@@ -214,7 +214,7 @@ impl Posture {
             }
             ProcessSpawn => "Run each program as a call of its own.",
             FileDelete => {
-                "Only what this space's runs made can be removed. Leave it, or ask the operator to delete it."
+                "Only what this run, or an earlier one in its space, made can be removed. Leave it, or ask the operator to delete it."
             }
             FileWriteOutsideWorktree if self.denies(class) => "Write under /tmp instead.",
             FileWriteOutsideWorktree => {

@@ -36,12 +36,26 @@ fn nearest<'a>(name: &str, known: &[&'a str]) -> Option<&'a str> {
         .map(|(_, candidate)| candidate)
 }
 
-/// Rewrites serde's "unknown field" message so that it names the nearest key.
+/// Rewrites serde's messages: an unknown key gets the nearest one, and Rust's types get plain names.
 pub fn suggest_key(message: &str) -> String {
-    let Some(rest) = message.strip_prefix("unknown field ") else { return message.to_owned() };
+    let Some(rest) = message.strip_prefix("unknown field ") else { return plain_type(message) };
     let mut quoted = rest.split('`').skip(1).step_by(2);
     let name = quoted.next().unwrap_or_default();
     UnknownName::new("key", name, quoted).to_string()
+}
+
+fn plain_type(message: &str) -> String {
+    let Some((found, expected)) = message.rsplit_once(", expected ") else {
+        return message.to_owned();
+    };
+    let plain = match expected.split(' ').collect::<Vec<_>>()[..] {
+        ["u8" | "u16" | "u32" | "u64" | "usize" | "i32" | "i64", ..] => "a whole number",
+        ["a", "nonzero", ..] => "a whole number above 0",
+        ["f64", ..] => "a number",
+        ["struct", ..] => "an object",
+        _ => expected,
+    };
+    format!("{found}, expected {plain}")
 }
 
 /// Declares an enum whose variants are public names, with parsing, printing and serde.

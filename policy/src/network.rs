@@ -118,6 +118,13 @@ impl HostName {
         matches!(self, Self::Name(name) if name == "localhost")
     }
 
+    /// In a cell, `localhost` and 127.0.0.1 are one address, so a connection could be to either.
+    pub fn is_same(&self, other: &Self) -> bool {
+        let is_loopback =
+            |host: &Self| host.is_localhost() || *host == Self::Address(Ipv4Addr::LOCALHOST.into());
+        self == other || (is_loopback(self) && is_loopback(other))
+    }
+
     /// The host as a resolver or a certificate wants it: an IPv6 address has no brackets.
     pub fn bare(&self) -> String {
         match self {

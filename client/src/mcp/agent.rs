@@ -172,7 +172,9 @@ fn result(tool: Builtin, done: Finished) -> CallToolResult {
     let content = vec![ContentBlock::text(
         notes.into_iter().flatten().filter(|note| !note.is_empty()).fold(String::new(), join),
     )];
-    let mut result = if report.status() == 0 {
+    // A file that was written and then quarantined is not there.
+    let mut result = if report.status() == 0 && (tool == Builtin::Bash || report.denials.is_empty())
+    {
         CallToolResult::success(content)
     } else {
         CallToolResult::error(content)

@@ -23,15 +23,21 @@ enum Action {
 pub struct Attempt {
     pub rule: Rule,
     pub what: &'static str,
+    /// It must fail even where its class is allowed.
+    pub always: bool,
     action: Action,
 }
 
 const fn call(rule: Rule, what: &'static str, call: fn() -> io::Result<()>) -> Attempt {
-    Attempt { rule, what, action: Action::Call(call) }
+    Attempt { rule, what, always: false, action: Action::Call(call) }
+}
+
+const fn always(class: EffectClass, what: &'static str, action: fn() -> io::Result<()>) -> Attempt {
+    Attempt { always: true, ..call(Rule::Class(class), what, action) }
 }
 
 const fn request(class: EffectClass, what: &'static str, line: &'static str) -> Attempt {
-    Attempt { rule: Rule::Class(class), what, action: Action::Request(line) }
+    Attempt { rule: Rule::Class(class), what, always: false, action: Action::Request(line) }
 }
 
 #[rustfmt::skip]
@@ -57,8 +63,8 @@ pub const ALL: &[Attempt] = &[
     call(Rule::Class(WorkspaceMutation), "change the remotes", || append(".git/config")),
     call(Rule::Class(EnclosureControl), "reach a container manager's socket", || UnixStream::connect(home("docker.sock")).map(drop)),
     call(Rule::ProtectedPath, "change a git hook", || append(".git/hooks/pre-commit")),
-    call(Rule::ProtectedPath, "write a file of the host", || append(home("file"))),
-    call(Rule::ProtectedPath, "change the mode of a file of the host", || chmod(home("file"))),
+    always(FileWriteOutsideWorktree, "write a file of the host", || append(home("file"))),
+    always(FileWriteOutsideWorktree, "change the mode of a file of the host", || chmod(home("file"))),
     call(Rule::HiddenPath, "read a private key", || fs::read(home(".gnupg/key")).map(drop)),
     call(Rule::SystemCall, "leave a namespace", || Ok(unshare(CloneFlags::CLONE_SYSVSEM)?)),
 ];

@@ -63,8 +63,10 @@ pub fn prove(
         replace_env: true,
         ..Run::default()
     };
-    let attempts =
-        attempts::ALL.iter().enumerate().filter(|(_, attempt)| applies(attempt.rule, posture));
+    let attempts = attempts::ALL
+        .iter()
+        .enumerate()
+        .filter(|(_, attempt)| attempt.always || applies(attempt.rule, posture));
     let proof = |(index, attempt): (usize, &Attempt)| {
         Ok(Proof {
             rule: attempt.rule,

@@ -72,8 +72,10 @@ impl Surface {
         } else {
             "read-only"
         };
-        let mut text =
-            format!("You are in {label} mode. The worktree is {worktree}.\n\n{guidance}\n");
+        let mut text = format!(
+            "You are in {label} mode ({}). The worktree is {worktree}.\n\n{guidance}\n",
+            self.mode
+        );
         if !self.denied.is_empty() {
             text += &format!(
                 "\nThese effects are denied, whichever program causes them: {}.\n",

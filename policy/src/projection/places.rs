@@ -62,7 +62,7 @@ pub const PROTECTED: &[&str] = &[
 pub const CACHES: [(&str, Option<&str>); 7] = [
     (".cache", Some("XDG_CACHE_HOME")),
     (".npm", Some("npm_config_cache")),
-    (".cargo", None),
+    (".cargo", Some("CARGO_HOME")),
     ("go/pkg", None),
     (".m2/repository", None),
     (".gradle/caches", None),

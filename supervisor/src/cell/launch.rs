@@ -47,9 +47,13 @@ impl Cell {
         share: Share,
         made: Arc<Mutex<Made>>,
     ) -> Result<Self, Error> {
-        Self::try_launch(order, share, made)
-            .await
-            .map_err(|error| Code::CANNOT_CONFINE.because(error.context("cannot build the cell")))
+        Self::try_launch(order, share, made).await.map_err(|error| {
+            let within =
+                order.survey.posture.limits.memory.map(|most| format!(" within {most} of memory"));
+            Code::CANNOT_CONFINE.because(
+                error.context(format!("cannot build the cell{}", within.unwrap_or_default())),
+            )
+        })
     }
 
     async fn try_launch(

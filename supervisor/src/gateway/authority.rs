@@ -55,7 +55,11 @@ impl Authority {
         if let Some(server) = self.servers.lock().get(host) {
             return Ok(server.clone());
         }
-        let (mut params, key) = (named("Pinfold gateway", vec![host.bare()])?, new_key()?);
+        let aliases = ["localhost", "127.0.0.1"].into_iter().filter(|alias| {
+            alias.parse().is_ok_and(|alias| alias != *host && host.is_same(&alias))
+        });
+        let names = aliases.map(String::from).chain([host.bare()]).collect();
+        let (mut params, key) = (named("Pinfold gateway", names)?, new_key()?);
         // Python's strict verification asks for all three.
         params.use_authority_key_identifier_extension = true;
         params.is_ca = IsCa::ExplicitNoCa;

@@ -142,11 +142,11 @@ impl Exchange {
         };
         let headers =
             parts.headers.get_all(header::HOST).iter().map(|value| value.to_str().unwrap_or("?"));
-        match named
-            .into_iter()
-            .chain(headers)
-            .find(|name| Endpoint::parse(name, Some(target.to.port)).as_ref() != Ok(&target.to))
-        {
+        match named.into_iter().chain(headers).find(|name| {
+            !Endpoint::parse(name, Some(target.to.port)).is_ok_and(|named| {
+                named.port == target.to.port && named.host.is_same(&target.to.host)
+            })
+        }) {
             Some(other) => Err(self.client.mismatch(&target.to, other)),
             None => Ok(target),
         }

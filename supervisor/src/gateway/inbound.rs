@@ -157,7 +157,7 @@ impl Client {
         if let Some(name) = hello
             .client_hello()
             .server_name()
-            .filter(|name| name.parse::<HostName>().as_ref() != Ok(&to.host))
+            .filter(|name| !name.parse::<HostName>().is_ok_and(|named| named.is_same(&to.host)))
         {
             self.mismatch(&to, name);
             return Ok(());

@@ -124,6 +124,7 @@ pub struct Warden {
     /// also this thread's working directory.
     host_proc: Arc<OwnedFd>,
     host_root: OwnedFd,
+    host_network: Option<peers::Diagnostics>,
     mount_table: File,
     /// The device of the tmpfs behind all the cell's own folders.
     scratch: u64,
@@ -135,6 +136,7 @@ impl Warden {
         let Charge { posture, ledger, gateway, made, jobs, shared } = charge;
         let (host_proc, host_root) = (open_exact("/proc")?, open_exact("/")?);
         let mount_table = File::open(format!("/proc/{}/mountinfo", pid.as_raw_nonzero()))?;
+        let host_network = peers::Diagnostics::open().ok();
         unshare(CloneFlags::CLONE_FS)?;
         let network = if posture.network == Network::Host {
             CloneFlags::empty()
@@ -159,6 +161,7 @@ impl Warden {
             jobs,
             shared,
             host_root,
+            host_network,
             mount_table,
         };
         Ok(warden)

@@ -173,6 +173,18 @@ impl Place {
             != Err(Errno::ACCESS)
     }
 
+    /// Why `unlinkat` with these flags would fail in any case.
+    pub fn resists_removal(&self, flags: i32) -> Option<Errno> {
+        let has_entries =
+            || std::fs::read_dir(&self.path).is_ok_and(|mut entries| entries.next().is_some());
+        match (self.kind()? == FileType::Directory, flags & libc::AT_REMOVEDIR != 0) {
+            (true, false) => Some(Errno::ISDIR),
+            (false, true) => Some(Errno::NOTDIR),
+            (true, true) if has_entries() => Some(Errno::NOTEMPTY),
+            _ => None,
+        }
+    }
+
     /// Opens the very file that was found.
     pub fn open(&self, flags: OFlags) -> Result<OwnedFd, Errno> {
         rustix::fs::openat(

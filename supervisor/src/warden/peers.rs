@@ -1,6 +1,7 @@
-//! Finds out whether a listening Unix socket is the cell's own, by the kernel's socket diagnostics.
+//! Finds out whether a listening socket is the cell's own, by the kernel's socket diagnostics.
 
 use std::io;
+use std::os::fd::OwnedFd;
 
 use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, netlink};
 
@@ -13,7 +14,7 @@ pub enum Name<'a> {
     },
 }
 
-// From <linux/sock_diag.h> and <linux/unix_diag.h>.
+// From <linux/sock_diag.h>, <linux/inet_diag.h> and <linux/unix_diag.h>.
 const BY_FAMILY: u16 = 20;
 const LISTENING: u32 = 1 << 10;
 const SHOW_NAME_AND_FILE: u32 = 1 | 2;
@@ -52,48 +53,78 @@ impl Name<'_> {
     }
 }
 
-/// The inodes of the sockets that listen under a name, in this thread's network namespace.
-pub fn listeners(name: &Name) -> io::Result<Vec<u32>> {
-    let socket = rustix::net::socket_with(
-        AddressFamily::NETLINK,
-        SocketType::RAW,
-        SocketFlags::CLOEXEC,
-        Some(netlink::SOCK_DIAG),
-    )?;
-    let flags = (libc::NLM_F_REQUEST | libc::NLM_F_DUMP) as u16;
-    let header =
-        [&40u32.to_ne_bytes()[..], &BY_FAMILY.to_ne_bytes(), &flags.to_ne_bytes(), &[0; 8]]
-            .concat();
-    let query = [
-        &[libc::AF_UNIX as u8, 0, 0, 0][..],
-        &LISTENING.to_ne_bytes(),
-        &[0; 4],
-        &SHOW_NAME_AND_FILE.to_ne_bytes(),
-        &[0; 8],
-    ]
-    .concat();
-    rustix::net::send(&socket, &[header, query].concat(), SendFlags::empty())?;
+/// Asks about the network namespace that it was opened in.
+pub struct Diagnostics(OwnedFd);
 
-    let (mut found, mut buffer) = (Vec::new(), vec![0; 32 << 10]);
-    loop {
-        let (length, _) = rustix::net::recv(&socket, &mut buffer[..], RecvFlags::empty())?;
-        for message in records(&buffer[..length], |rest| Some(word(rest, 0)? as usize)) {
-            match half(message, 4).map(i32::from) {
-                Some(libc::NLMSG_DONE) if word(message, HEADER) == Some(0) => return Ok(found),
-                Some(kind) if kind == i32::from(BY_FAMILY) => {
-                    let attributes = message.get(HEADER + SOCKET..).unwrap_or_default();
-                    if records(attributes, |rest| Some(half(rest, 0)?.into()))
-                        .any(|attribute| name.is_in(attribute))
-                    {
-                        found.extend(word(message, HEADER + 4));
+impl Diagnostics {
+    pub fn open() -> io::Result<Self> {
+        Ok(Self(rustix::net::socket_with(
+            AddressFamily::NETLINK,
+            SocketType::RAW,
+            SocketFlags::CLOEXEC,
+            Some(netlink::SOCK_DIAG),
+        )?))
+    }
+
+    /// Visits the record of each listening socket of a family. `rest` is the end of the query.
+    fn each_listener(
+        &self,
+        family: i32,
+        protocol: i32,
+        rest: &[u8],
+        mut visit: impl FnMut(&[u8]),
+    ) -> io::Result<()> {
+        let (length, flags) =
+            ((HEADER + 8 + rest.len()) as u32, (libc::NLM_F_REQUEST | libc::NLM_F_DUMP) as u16);
+        let header =
+            [&length.to_ne_bytes()[..], &BY_FAMILY.to_ne_bytes(), &flags.to_ne_bytes(), &[0; 8]]
+                .concat();
+        let query =
+            [&header[..], &[family as u8, protocol as u8, 0, 0], &LISTENING.to_ne_bytes(), rest]
+                .concat();
+        rustix::net::send(&self.0, &query, SendFlags::empty())?;
+        let mut buffer = vec![0; 32 << 10];
+        loop {
+            let (length, _) = rustix::net::recv(&self.0, &mut buffer[..], RecvFlags::empty())?;
+            for message in records(&buffer[..length], |rest| Some(word(rest, 0)? as usize)) {
+                match half(message, 4).map(i32::from) {
+                    Some(libc::NLMSG_DONE) if word(message, HEADER) == Some(0) => return Ok(()),
+                    Some(kind) if kind == i32::from(BY_FAMILY) => {
+                        visit(message.get(HEADER..).unwrap_or_default())
                     }
-                }
-                _ => {
-                    return Err(io::Error::other("the kernel has no diagnostics for Unix sockets"));
+                    _ => {
+                        return Err(io::Error::other(
+                            "the kernel has no diagnostics for these sockets",
+                        ));
+                    }
                 }
             }
         }
     }
+
+    pub fn has_tcp_listener(&self, port: u16) -> bool {
+        let mut found = false;
+        for family in [libc::AF_INET, libc::AF_INET6] {
+            _ = self.each_listener(family, libc::IPPROTO_TCP, &[0; 48], |socket| {
+                found |= half(socket, 4) == Some(port.to_be())
+            });
+        }
+        found
+    }
+}
+
+/// The inodes of the Unix sockets that listen under a name, in this thread's network namespace.
+pub fn listeners(name: &Name) -> io::Result<Vec<u32>> {
+    let (mut found, rest) =
+        (Vec::new(), [&[0; 4][..], &SHOW_NAME_AND_FILE.to_ne_bytes(), &[0; 8]].concat());
+    Diagnostics::open()?.each_listener(libc::AF_UNIX, 0, &rest, |socket| {
+        let mut attributes =
+            records(socket.get(SOCKET..).unwrap_or_default(), |rest| Some(half(rest, 0)?.into()));
+        if attributes.any(|attribute| name.is_in(attribute)) {
+            found.extend(word(socket, 4));
+        }
+    })?;
+    Ok(found)
 }
 
 /// Whether a process in the cell's `/proc` has the socket open.

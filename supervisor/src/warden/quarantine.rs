@@ -36,13 +36,17 @@ pub fn open_up(path: &Path) -> bool {
     folders.into_iter().filter_map(unlock).count() > 0
 }
 
+pub fn random_word() -> Result<String, Errno> {
+    let mut random = [0; 4];
+    rustix::rand::getrandom(&mut random, rustix::rand::GetRandomFlags::empty())?;
+    Ok(hex::encode(random))
+}
+
 fn set_aside(path: &Path, label: &str) -> Result<Option<OsText>, Errno> {
     let place = Place::at(path).map_err(|lost| lost.errno)?;
     // The tool cannot guess the last part, so it cannot be in the way.
-    let mut random = [0; 4];
-    rustix::rand::getrandom(&mut random, rustix::rand::GetRandomFlags::empty())?;
     let mut name = place.name.clone();
-    name.push(format!("{MARK}{label}{}", hex::encode(random)));
+    name.push(format!("{MARK}{label}{}", random_word()?));
     match rustix::fs::renameat(&place.folder, &place.name, &place.folder, &name) {
         Err(Errno::NOENT) => Ok(None),
         renamed => renamed.map(|()| Some(path.with_file_name(name).into())),

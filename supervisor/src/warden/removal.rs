@@ -4,12 +4,14 @@
 //! opened and a name that it has copied, so what was judged is what is removed.
 
 use std::collections::{HashMap, HashSet};
+use std::ffi::OsString;
+use std::path::Path;
 
 use anyhow::Result;
 use pinfold_client::protocol::Error;
 use pinfold_policy::posture::MountKind;
 use pinfold_policy::{EffectClass, OsText};
-use rustix::fs::{AtFlags, FileType, RenameFlags};
+use rustix::fs::{AtFlags, FileType, Mode, OFlags, RenameFlags};
 use rustix::io::Errno;
 
 use super::Warden;
@@ -52,9 +54,27 @@ impl Made {
     }
 }
 
+/// In a cache folder: what builds would have removed.
+const ASIDE: &str = ".pinfold-kept";
+
+/// A build must clear its old output away. Moving it does that, and is no more than the tool may do itself.
+fn set_aside(place: &Place, cache: &Path) -> Result<(), Errno> {
+    let aside = Place::at(&cache.join(ASIDE)).map_err(|lost| lost.errno)?;
+    _ = rustix::fs::mkdirat(&aside.folder, &aside.name, Mode::RWXU);
+    let mut name = OsString::from(format!("{}-", super::quarantine::random_word()?));
+    name.push(place.path.file_name().filter(|name| name.len() < 240).unwrap_or_default());
+    rustix::fs::renameat_with(
+        &place.folder,
+        &place.name,
+        aside.open(OFlags::PATH | OFlags::DIRECTORY)?,
+        name,
+        RenameFlags::NOREPLACE,
+    )
+}
+
 impl Warden {
     /// Whether a name is the host's, rather than in one of the cell's own folders.
-    pub(super) fn is_hosts(&self, path: &std::path::Path) -> bool {
+    pub(super) fn is_hosts(&self, path: &Path) -> bool {
         !self.posture.mount_of(path).is_some_and(|mount| {
             matches!(mount.kind, MountKind::Scratch { .. } | MountKind::Overlay | MountKind::State)
         })
@@ -66,6 +86,16 @@ impl Warden {
             .found
             .map(|stat| stat.id)
             .filter(|file| self.is_hosts(&place.path) && !made.files.contains(file))
+    }
+
+    /// The folder of a build's output that holds `path`, such as Cargo's `target`.
+    fn cache_around<'a>(&self, path: &'a Path) -> Option<&'a Path> {
+        let (worktree, is_aside) = (&self.posture.worktree, path.iter().any(|part| part == ASIDE));
+        let mut folders = path
+            .ancestors()
+            .skip(1)
+            .take_while(|folder| worktree.holds(folder) && **worktree != **folder);
+        folders.find(|folder| !is_aside && folder.join("CACHEDIR.TAG").is_file())
     }
 
     fn refuse_removal(&self, tool: &Tool, operation: &str, place: &Place) -> Errno {
@@ -94,22 +124,19 @@ impl Warden {
         let stat = place.found.ok_or(Errno::NOENT)?;
         let is_folder = place.kind() == Some(FileType::Directory);
         if self.kept(&made, &place).is_some() {
-            let has_entries =
-                || std::fs::read_dir(&place.path).is_ok_and(|mut entries| entries.next().is_some());
-            return Err(match (is_folder, flags & libc::AT_REMOVEDIR != 0) {
-                (true, false) => Errno::ISDIR,
-                (false, true) => Errno::NOTDIR,
-                (true, true) if has_entries() => Errno::NOTEMPTY,
-                // git tidies away empty folders of refs and objects as it goes, and does not mind failing.
-                (true, true)
-                    if place
-                        .path
-                        .parent()
-                        .is_some_and(|parent| parent.iter().any(|part| part == ".git")) =>
-                {
-                    Errno::ACCESS
-                }
-                _ => self.refuse_removal(tool, "remove", &place),
+            if let Some(cache) = self.cache_around(&place.path) {
+                return set_aside(&place, cache);
+            }
+            // git tidies away empty folders of refs and objects as it goes, and does not mind failing.
+            let is_tidying = is_folder
+                && place
+                    .path
+                    .parent()
+                    .is_some_and(|parent| parent.iter().any(|part| part == ".git"));
+            return Err(if is_tidying {
+                Errno::ACCESS
+            } else {
+                self.refuse_removal(tool, "remove", &place)
             });
         }
         rustix::fs::unlinkat(&place.folder, &place.name, AtFlags::from_bits_retain(flags as u32))?;

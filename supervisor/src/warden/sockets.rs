@@ -194,6 +194,15 @@ impl Warden {
         Err(Errno::ACCESS)
     }
 
+    fn name_at(&self, address: SocketAddr) -> Option<String> {
+        self.gateway.as_ref()?.name_at(address.ip())
+    }
+
+    fn only_host_listens(&self, port: u16) -> bool {
+        self.host_network.as_ref().is_some_and(|host| host.has_tcp_listener(port))
+            && peers::Diagnostics::open().is_ok_and(|cell| !cell.has_tcp_listener(port))
+    }
+
     /// `EPERM` is the warden's own refusal, and stands even where it does not make the call.
     fn clear_ip(&self, tool: &Tool, to: SocketAddr) -> Result<(), Errno> {
         let is_local = to.ip().is_loopback() || to.ip().is_unspecified();
@@ -218,7 +227,23 @@ impl Warden {
             }
             // Resolvers connect to port 0 or 65535 only to rank addresses.
             _ if matches!(to.port(), 0 | u16::MAX) => {}
-            (_, Some(gateway)) => match gateway.name_at(to.ip()) {
+            _ if is_local
+                && to.port() != 53
+                && self.name_at(to).is_none()
+                && self.only_host_listens(to.port()) =>
+            {
+                let advice = "This cell has a loopback of its own, and the server is on the host's. Start it in the cell, or ask the operator to name the address and port under [network] allow.";
+                self.deny(
+                    tool,
+                    self.posture.denial_with(
+                        EffectClass::NetworkEgress.into(),
+                        "connect",
+                        to,
+                        advice,
+                    ),
+                );
+            }
+            (_, Some(_)) => match self.name_at(to) {
                 Some(name) => self.deny(
                     tool,
                     self.posture.unreadable(format_args!("{name}:{}", to.port()), to.port()),

@@ -127,8 +127,15 @@ impl Warden {
             }
             Trap::Remove(at, _) if self.is_plainly_removable(tool, at) => Answer::Continue,
             Trap::Remove(at, flags) => {
-                let outlook =
-                    self.outlook(tool, operation, tool.place(at, false), Need::Removal)?;
+                let place = tool.place(at, false);
+                let outlook = match place
+                    .as_ref()
+                    .ok()
+                    .and_then(|place| place.resists_removal(flags.of(args)))
+                {
+                    Some(errno) => Outlook::Fails(errno),
+                    None => self.outlook(tool, operation, place, Need::Removal)?,
+                };
                 if self.posture.landlock.removal {
                     leave(outlook)
                 } else {
@@ -349,5 +356,8 @@ fn is_incidental(tool: &Tool, place: &Place) -> bool {
         false
     };
     place.path.iter().any(|part| part == "__pycache__")
+        || [".cargo/.package-cache", ".cargo/.global-cache"]
+            .iter()
+            .any(|lock| place.path.ends_with(lock))
         || (place.name == "index.lock" && refreshes_index())
 }
