@@ -63,7 +63,8 @@ def test_a_terminal_over_the_socket(daemon):
         (b'{"jsonrpc":"2.0","id":1,"method":"run","params":{"space":"work","argv":["a\\u0000"]}}', -32602, "NUL"),
         (b'{"jsonrpc":"2.0","id":1,"method":"run","params":{"space":"wrk","argv":["a"]}}', -32001, '"work"'),
         (b'{"jsonrpc":"2.0","id":1,"method":"run","params":{"mode":"Plan"}}', -32602, '"plan"'),
-        pytest.param(b'{"jsonrpc":"2.0","id":' + b"[" * 100000, -32700, "recursion", id="nested"),
+        pytest.param(b'{"jsonrpc":"2.0","id":' + b"[" * 100000, -32700, "not JSON", id="nested"),
+        pytest.param(b'{"jsonrpc":"2.0","method":"hello","id":[' + b"0," * 100000 + b"0]}", -32600, "256 bytes", id="long id"),
         pytest.param(b"x" * (9 << 20), -32005, "8 MiB", id="oversized"),
     ],
 )

@@ -101,9 +101,8 @@ impl Redactor {
     }
 
     pub fn text(&self, text: &str) -> String {
-        let text =
-            self.values.iter().fold(text.to_owned(), |text, value| text.replace(value, MARK));
-        let (mut out, mut rest) = (String::with_capacity(text.len()), text.as_str());
+        let text = self.without_values(text);
+        let (mut out, mut rest) = (String::with_capacity(text.len()), &*text);
         while let Some(start) = rest.find(is_word) {
             out.push_str(&rest[..start]);
             let (word, after) = rest[start..]
@@ -111,6 +110,20 @@ impl Redactor {
             rest = Self::word(word, after, &mut out);
         }
         out + rest
+    }
+
+    /// Every value is looked for in the original, so one cannot match within another's mark.
+    fn without_values(&self, text: &str) -> String {
+        let mut is_secret = vec![false; text.len()];
+        for (at, value) in self.values.iter().flat_map(|value| text.match_indices(value)) {
+            is_secret[at..at + value.len()].fill(true);
+        }
+        let mut at = 0;
+        let piece = |alike: &[bool]| {
+            at += alike.len();
+            if alike[0] { MARK } else { &text[at - alike.len()..at] }
+        };
+        is_secret.chunk_by(bool::eq).map(piece).collect()
     }
 
     /// Writes one word, and what it makes secret after it. Returns the text still to be read.
@@ -151,9 +164,10 @@ impl Redactor {
             && (matches!(word, "-u" | "--user") || introduces_secret(word))
             && !value.starts_with('-')
         {
-            let length = value_length(value);
-            if introduces_secret(word) || value[..length].contains(':') {
-                return hide(gap, length);
+            // A login's name is short. Looking further would read the same text again for each word.
+            let start = &value[..value.floor_char_boundary(256)];
+            if introduces_secret(word) || start[..value_length(start)].contains(':') {
+                return hide(gap, value_length(value));
             }
         }
         after

@@ -179,7 +179,8 @@ impl Ledger {
     }
 
     pub fn deny(&self, tag: Option<Tag>, mut denial: Denial) {
-        denial.target = self.redactor().text(&denial.target);
+        let redactor = self.redactor();
+        (denial.target, denial.hint) = (redactor.text(&denial.target), redactor.text(&denial.hint));
         denial.target.truncate(denial.target.floor_char_boundary(LONGEST_TARGET));
         let (tag, is_news) = self.with_book(tag, |book| book.add(denial.clone()));
         if is_news {

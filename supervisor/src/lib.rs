@@ -25,6 +25,7 @@ mod warden;
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use anyhow::Result;
@@ -76,6 +77,7 @@ pub(crate) struct Supervisor {
     released: Quota,
     /// A space or an approval has changed.
     changes: Notify,
+    change_count: AtomicU64,
     draining: CancellationToken,
 }
 
@@ -120,6 +122,7 @@ impl Supervisor {
             readers: Quota::default(),
             released: Quota::default(),
             changes: Notify::new(),
+            change_count: AtomicU64::new(0),
             draining: CancellationToken::new(),
             home,
             lifetime,
@@ -169,13 +172,19 @@ impl Supervisor {
         Ok(())
     }
 
-    /// Brings a space's cells in line with what is now stored, and wakes whoever waits on it.
-    async fn changed(&self, space: i64) {
+    /// Brings a space's cells in line with what is now stored.
+    async fn follow(&self, space: i64) {
         match self.store.space_by_id(space) {
             Ok(space) => self.pool.follow(&space).await,
             Err(error) if error.code == Code::NOT_FOUND => self.pool.stop(Some(space)).await,
             Err(_) => {}
         }
+    }
+
+    /// Follows a change to a space, and wakes whoever waits on it.
+    async fn changed(&self, space: i64) {
+        self.change_count.fetch_add(1, Ordering::Relaxed);
+        self.follow(space).await;
         self.changes.notify_waiters();
     }
 

@@ -1,6 +1,6 @@
 //! What a supervisor does by the clock.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use anyhow::Result;
@@ -14,6 +14,7 @@ const TICKS_TO_A_PRUNING: u64 = 120;
 
 impl Supervisor {
     pub(crate) async fn keep_up(self: Arc<Self>) {
+        tokio::spawn(self.clone().patrol());
         let (mut others, mut was_failing) = (None, false);
         for tick in 1.. {
             tokio::time::sleep(TICK).await;
@@ -30,6 +31,21 @@ impl Supervisor {
                     self.changed(space).await;
                 }
             }
+        }
+    }
+
+    /// Apart from the rest, as a user's file system may be slow.
+    async fn patrol(self: Arc<Self>) {
+        loop {
+            tokio::time::sleep(TICK).await;
+            let (cells, settings) = (self.pool.busy(), self.settings());
+            let visit = move || {
+                cells
+                    .iter()
+                    .filter_map(Weak::upgrade)
+                    .for_each(|cell| cell.hide_new_secrets(&settings))
+            };
+            _ = tokio::task::spawn_blocking(visit).await;
         }
     }
 

@@ -50,7 +50,8 @@ impl Inbox {
     /// Reads once. Says how many bytes came (0 at the end), and whether more may be waiting.
     pub fn fill(&mut self, socket: impl AsFd) -> io::Result<(usize, bool)> {
         self.make_room();
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FDS))];
+        // Room for all that the kernel lets one message carry, as it closes what does not fit.
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(253))];
         let mut control = RecvAncillaryBuffer::new(&mut space);
         let room = &mut self.buffer[self.end..];
         let wanted = room.len();
@@ -121,6 +122,14 @@ impl Inbox {
         (count <= self.fds.len()).then(|| self.fds.drain(..count).collect())
     }
 
+    /// Takes out the descriptors that are not pipes.
+    pub fn sift(&mut self) -> Vec<OwnedFd> {
+        let (pipes, others): (Vec<_>, _) =
+            self.fds.drain(..).partition(|fd| rustix::pipe::fcntl_getpipe_size(fd).is_ok());
+        self.fds = pipes.into();
+        others
+    }
+
     /// The next message that has arrived whole.
     pub fn message<T: DeserializeOwned>(&mut self) -> io::Result<Option<T>> {
         let Some(line) = self.line() else { return Ok(None) };
@@ -172,12 +181,4 @@ pub fn send(socket: impl AsFd, message: &impl Serialize, mut fds: &[BorrowedFd])
         rest = &rest[send_some(&socket, rest, std::mem::take(&mut fds))?..];
     }
     Ok(())
-}
-
-/// Whether a descriptor may enter a cell. One for anything on a file system, a named pipe
-/// included, would carry the host's writable mount in with it.
-pub fn is_own_pipe(fd: impl AsFd, owner: u32) -> bool {
-    const PIPEFS_MAGIC: rustix::fs::FsWord = 0x5049_5045;
-    rustix::fs::fstatfs(&fd).is_ok_and(|found| found.f_type == PIPEFS_MAGIC)
-        && rustix::fs::fstat(&fd).is_ok_and(|stat| stat.st_uid == owner)
 }

@@ -1,15 +1,14 @@
 //! `pinfold run`: hands one program to the supervisor, and stands between it and the caller.
 
 mod relay;
+mod report;
 mod signals;
 mod terminal;
 
 use std::ffi::OsString;
-use std::fs::File;
 use std::io::Write;
 use std::os::fd::AsFd;
-use std::os::unix::fs::OpenOptionsExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -19,9 +18,10 @@ use pinfold_client::protocol::{
     Finished, Input, Output, Release, Report, Resize, Run, SendSignal, Waiting,
 };
 use pinfold_client::{Client, Incoming};
-use pinfold_policy::{ClassSet, OsText};
+use pinfold_policy::ClassSet;
 use pinfold_supervisor::Lifetime;
 use relay::{Plumbing, Relay};
+use report::ReportFile;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde_json::Value;
 use signals::Signals;
@@ -69,28 +69,9 @@ fn parse_timeout(text: &str) -> Result<Duration, String> {
     }
 }
 
-/// It is opened first and follows no link, so that no tool can lead the report onto a host file.
-fn open_report(path: &Path) -> Result<File> {
-    let flags = if path.starts_with("/dev") || path.starts_with("/proc") {
-        0
-    } else {
-        nix::libc::O_NOFOLLOW
-    };
-    let file =
-        File::options().write(true).create(true).truncate(true).custom_flags(flags).open(path);
-    file.with_context(|| {
-        format!(
-            "cannot write the report to {}{}",
-            OsText::from(path),
-            if path.is_symlink() { ", which is a link" } else { "" }
-        )
-    })
-}
-
 impl Args {
     pub fn execute(mut self) -> Result<ExitCode> {
-        let (policy, report_file) =
-            (self.choice.policy.take(), self.report.as_deref().map(open_report).transpose()?);
+        let policy = self.choice.policy.take();
         let umask = rustix::process::umask(rustix::fs::Mode::RWXG | rustix::fs::Mode::RWXO);
         rustix::process::umask(umask);
         let call = Run {
@@ -103,14 +84,14 @@ impl Args {
             exact: true,
             ..self.choice.into_call()?.into()
         };
+        let report_file =
+            self.report.map(|path| ReportFile::open(path, call.worktree.as_deref())).transpose()?;
         let denied = call.mode.map_or(call.deny, |mode| mode.profile().denied.union(call.deny));
         let lifetime =
             Lifetime::OneRun { isolated: !denied.intersection(ClassSet::GATEWAY).is_empty() };
         let report =
             link::over_socket(policy, lifetime, |socket| attend(&mut Client::over(socket), call))?;
-        if let Some(mut file) = report_file {
-            file.write_all(&pinfold_wire::encode(&report)?).context("cannot write the report")?;
-        }
+        report_file.map_or(Ok(()), |file| file.write(&report))?;
         report.error.iter().for_each(output::remark);
         if !self.quiet {
             if let (true, Some(time)) = (report.timed_out, self.timeout) {

@@ -1,7 +1,7 @@
 //! Joins the caller's standard streams to pipes, the only descriptors that may enter a cell.
 //!
-//! Output is relayed even when it is a pipe already. A background process would otherwise hold it
-//! open, and `$(pinfold run ...)` would not return.
+//! A stream is relayed even when it is a pipe already. A tool could otherwise open it the other way,
+//! and write into a shell's script; and a background process would keep `$(...)` from returning.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
@@ -10,11 +10,12 @@ use pinfold_client::protocol::Attach;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::{FileType, SeekFrom, Stat};
 use rustix::io::{Errno, ioctl_fionread};
-use rustix::pipe::{PipeFlags, SpliceFlags, fcntl_setpipe_size, pipe_with, splice};
+use rustix::pipe::{PipeFlags, SpliceFlags, fcntl_setpipe_size, pipe_with, splice, tee};
 use rustix::stdio::{stderr, stdin, stdout};
 
 use super::terminal::Screen;
 
+const PAGE: usize = 4096;
 const USUAL_PIPE: usize = 64 << 10;
 const LARGE_PIPE: usize = 1 << 20;
 
@@ -41,10 +42,6 @@ impl Plumbing {
                 plumbing.stdio[index] = Attach::Null;
             } else if kind == FileType::CharacterDevice && rustix::termios::isatty(host) {
                 plumbing.stdio[index] = Attach::Terminal;
-            } else if index == 0
-                && pinfold_wire::is_own_pipe(host, rustix::process::geteuid().as_raw())
-            {
-                plumbing.passed.push(host.try_clone_to_owned()?);
             } else if let (Some(pipe), true) = (
                 plumbing.passed.last(),
                 last_output
@@ -56,12 +53,18 @@ impl Plumbing {
                 let (read, write) = pipe_with(PipeFlags::CLOEXEC)?;
                 let unread = (index == 0).then(|| read.try_clone()).transpose()?;
                 let (ours, theirs) = if index == 0 { (write, read) } else { (read, write) };
+                let way = match (index, kind) {
+                    (0, FileType::Fifo) => fcntl_setpipe_size(&ours, PAGE).map(|_| Way::Lend(0))?,
+                    (1.., FileType::RegularFile) => Way::Copy,
+                    _ => Way::Splice,
+                };
                 plumbing.relays.push(Relay {
                     host,
                     pipe: Some(ours),
                     unread,
+                    way,
+                    moved: 0,
                     is_full: false,
-                    has_grown: false,
                 });
                 plumbing.passed.push(theirs);
                 last_output = (index > 0).then_some(stat);
@@ -77,8 +80,30 @@ pub struct Relay {
     pipe: Option<OwnedFd>,
     /// For input: the tool's end of the pipe.
     unread: Option<OwnedFd>,
+    way: Way,
+    moved: usize,
     is_full: bool,
-    has_grown: bool,
+}
+
+#[derive(Clone, Copy)]
+enum Way {
+    Splice,
+    /// Splicing cannot append, and would overwrite what others write to a shared file.
+    Copy,
+    /// This many bytes are in the tool's one-page pipe, and still in the caller's too. What a tool
+    /// does not read so stays for the next program, as in a `while read` loop.
+    Lend(usize),
+}
+
+fn is_ready(fd: BorrowedFd, flags: PollFlags) -> bool {
+    poll(&mut [PollFd::from_borrowed_fd(fd, flags)], Some(&Default::default())) == Ok(1)
+}
+
+/// Takes from the caller's pipe what the tool has read of its loan.
+fn consume(host: BorrowedFd, count: usize) {
+    if count > 0 && is_ready(host, PollFlags::IN) {
+        _ = rustix::io::read(host, &mut vec![0; count]);
+    }
 }
 
 /// Waits even where the caller has made the descriptor non-blocking.
@@ -111,28 +136,31 @@ impl Relay {
     /// Call it when what [`Self::awaited`] gave is ready. Returns how many bytes it moved.
     pub fn step(&mut self) -> usize {
         let Some((from, to)) = self.ends() else { return 0 };
-        let moved = match splice(from, None, to, None, LARGE_PIPE, SpliceFlags::NONBLOCK) {
-            // The kernel cannot splice to a file that is open for appending, or from some devices.
-            Err(Errno::INVAL) => {
-                let mut chunk = vec![0; if self.unread.is_some() { 4096 } else { USUAL_PIPE }];
-                let is_ready = |fd, flags| {
-                    poll(&mut [PollFd::from_borrowed_fd(fd, flags)], Some(&Default::default()))
-                        == Ok(1)
-                };
-                match is_ready(from, PollFlags::IN) && is_ready(to, PollFlags::OUT) {
-                    true => rustix::io::read(from, &mut chunk)
-                        .and_then(|count| write_all(to, &chunk[..count]).map(|()| count)),
-                    false => Err(Errno::AGAIN),
-                }
+        let moved = match self.way {
+            Way::Lend(0) => tee(from, to, PAGE, SpliceFlags::NONBLOCK),
+            Way::Lend(read) => {
+                consume(from, read);
+                (self.way, self.is_full) = (Way::Lend(0), false);
+                return self.count(read);
             }
-            moved => moved,
+            Way::Splice => splice(from, None, to, None, LARGE_PIPE, SpliceFlags::NONBLOCK),
+            Way::Copy if is_ready(from, PollFlags::IN) && is_ready(to, PollFlags::OUT) => {
+                let mut chunk = vec![0; if self.unread.is_some() { PAGE } else { USUAL_PIPE }];
+                rustix::io::read(from, &mut chunk)
+                    .and_then(|count| write_all(to, &chunk[..count]).map(|()| count))
+            }
+            Way::Copy => Err(Errno::AGAIN),
         };
-        if moved.is_ok_and(|count| count >= USUAL_PIPE / 2) && !self.has_grown {
-            _ = (fcntl_setpipe_size(from, LARGE_PIPE), fcntl_setpipe_size(to, LARGE_PIPE));
-            self.has_grown = true;
-        }
         match moved {
-            Ok(1..) => self.is_full = false,
+            Ok(count @ 1..) if matches!(self.way, Way::Lend(_)) => {
+                (self.way, self.is_full) = (Way::Lend(count), true)
+            }
+            Ok(count @ 1..) => {
+                self.is_full = false;
+                return self.count(count);
+            }
+            // Some devices cannot be spliced.
+            Err(Errno::INVAL) if matches!(self.way, Way::Splice) => self.way = Way::Copy,
             // One side was ready, so it is the other's turn to be waited for.
             Err(Errno::AGAIN) => self.is_full = !self.is_full,
             Ok(0) | Err(Errno::PIPE) => self.pipe = None,
@@ -141,15 +169,35 @@ impl Relay {
                 self.pipe = None;
             }
         }
-        moved.unwrap_or(0)
+        0
+    }
+
+    /// A stream that has carried this much is likely to carry more, and gets the fastest way.
+    fn count(&mut self, bytes: usize) -> usize {
+        if (self.moved..self.moved + bytes).contains(&USUAL_PIPE) {
+            self.ends().inspect(|(from, to)| {
+                _ = [from, to].map(|pipe| fcntl_setpipe_size(pipe, LARGE_PIPE))
+            });
+            self.way = if let Way::Lend(_) = self.way { Way::Splice } else { self.way };
+        }
+        self.moved += bytes;
+        bytes
     }
 
     /// After the run. Returns the pipe, if a background process may still write to it.
     pub fn finish(mut self) -> Option<OwnedFd> {
         if let Some(unread) = self.unread {
-            // As without Pinfold, the next program reads a file from where the tool stopped.
-            _ = ioctl_fionread(unread)
-                .and_then(|count| rustix::fs::seek(self.host, SeekFrom::Current(-(count as i64))));
+            // As without Pinfold, the next program reads on from where the tool stopped.
+            let unread = ioctl_fionread(unread).ok()? as usize;
+            match self.way {
+                Way::Lend(lent) => consume(self.host, lent.saturating_sub(unread)),
+                _ => {
+                    _ = rustix::fs::seek(
+                        self.host,
+                        SeekFrom::Current(-(unread.min(self.moved) as i64)),
+                    )
+                }
+            }
             return None;
         }
         let mut left = ioctl_fionread(self.pipe.as_ref()?).ok()? as usize;

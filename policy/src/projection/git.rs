@@ -37,7 +37,14 @@ impl Repository {
         if git_dir.starts_with(worktree) {
             return Some(Self { common_dir: git_dir.clone(), git_dir });
         }
-        if worktree_of(files, &git_dir).is_some_and(|named| named == worktree) {
+        // A tool that had the folder above as its worktree could have written both pointers.
+        let is_git_dir = |folder: &Path| {
+            files.entry(&folder.join("HEAD")) != Entry::Absent
+                && files.entry(&folder.join(".git")) == Entry::Absent
+        };
+        if worktree_of(files, &git_dir).is_some_and(|named| named == worktree)
+            && is_git_dir(&git_dir)
+        {
             return Some(Self { common_dir: git_dir.clone(), git_dir });
         }
         let common_dir = git_dir
@@ -47,8 +54,7 @@ impl Repository {
             .to_path_buf();
         let back = git_dir.join(path_in(&files.read(&git_dir.join("gitdir"))?));
         let points_back = resolve(files, back.parent()?).path == worktree;
-        (points_back && files.entry(&common_dir.join("HEAD")) != Entry::Absent)
-            .then_some(Self { git_dir, common_dir })
+        (points_back && is_git_dir(&common_dir)).then_some(Self { git_dir, common_dir })
     }
 
     /// The git directories of linked worktrees.
@@ -183,7 +189,19 @@ pub fn is_harmless(config: &[u8]) -> bool {
     ];
     // A continued line would be read differently by git, and `::` names a transport program.
     let tricky = config.contains(&b'\\') || config.windows(2).any(|pair| pair == b"::");
+    // `[name]` or `[name "subsection"]`, alone on its line.
+    let is_plain_header = |line: &[u8]| {
+        let count = |wanted: u8| line.iter().filter(|byte| **byte == wanted).count();
+        count(b']') == 1
+            && (line.ends_with(b"]") && count(b'"') == 0
+                || line.ends_with(b"\"]") && count(b'"') == 2)
+    };
+    let mut headers = config
+        .split(|byte| *byte == b'\n')
+        .map(<[u8]>::trim_ascii)
+        .filter(|line| line.starts_with(b"["));
     !tricky
+        && headers.all(is_plain_header)
         && settings(config).all(|setting| {
             KEYS.iter()
                 .any(|(section, keys)| *section == setting.section && keys.contains(&&*setting.key))

@@ -134,6 +134,7 @@ impl Guards<'_> {
         let by_policy = site.policy.files.protect.iter().map(|path| path.0.as_path());
         for name in places::PROTECTED.iter().map(Path::new).chain(by_policy) {
             self.protect(worktree.join(name), Rule::ProtectedPath)?;
+            self.protect_link_targets(&worktree.join(name))?;
         }
         if let Some(file) = &site.host.policy_file {
             self.protect(file, Rule::ProtectedPath)?;
@@ -214,6 +215,12 @@ impl Guards<'_> {
                     for git_dir in git_dirs {
                         let checkout = git::worktree_of(site.files, &git_dir);
                         self.protect_git_dir(&git_dir, checkout.as_ref().unwrap_or(&git_dir))?;
+                        // A tool can take it out of .gitmodules, but not out of this config.
+                        if let Some(checkout) =
+                            checkout.filter(|checkout| site.resolve(checkout.join(".git")).exists())
+                        {
+                            self.protect_dot_git(&checkout)?;
+                        }
                     }
                 }
             }
@@ -272,7 +279,7 @@ impl Guards<'_> {
         for name in ["config.worktree", "hooks", "commondir"] {
             self.protect(git_dir.join(name), Rule::ProtectedPath)?;
         }
-        self.protect_hook_targets(&git_dir.join("hooks"))?;
+        self.protect_link_targets(&git_dir.join("hooks"))?;
 
         let has_remote = self.protect_named_in_config(git_dir, checkout)?;
         if site.terms.denies(EffectClass::GitCommit) {
@@ -287,12 +294,12 @@ impl Guards<'_> {
         Ok(())
     }
 
-    /// A hook is often a link to a script in the worktree.
-    fn protect_hook_targets(&mut self, hooks: &Path) -> Done {
-        let hooks = self.site.resolve(hooks).path;
-        let names = self.site.files.list(&hooks, 64).unwrap_or_default();
+    /// A hook or a setting is often a link to a file in the worktree.
+    fn protect_link_targets(&mut self, folder: &Path) -> Done {
+        let folder = self.site.resolve(folder).path;
+        let names = self.site.files.list(&folder, 64).unwrap_or_default();
         for name in names.iter().filter(|name| !name.as_encoded_bytes().ends_with(b".sample")) {
-            self.protect(hooks.join(name), Rule::ProtectedPath)?;
+            self.protect(folder.join(name), Rule::ProtectedPath)?;
         }
         Ok(())
     }

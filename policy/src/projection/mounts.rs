@@ -353,12 +353,9 @@ fn secrets(site: &Site, exposed: &[(Resolved, Option<EffectClass>)]) -> Vec<(Res
     });
     let mut secrets: Vec<Resolved> = stores(site).collect();
     // Keys are often links into a folder of dotfiles.
-    for folder in site
-        .in_any_home(".ssh")
-        .iter()
-        .map(|path| site.resolve(path))
-        .filter(|found| found.entry == Entry::Folder)
-    {
+    for folder in secrets.clone().into_iter().filter(|found| {
+        found.entry == Entry::Folder && !site.homes().any(|home| home.starts_with(&found.path))
+    }) {
         let names = site.files.list(&folder.path, 64).unwrap_or_default();
         let inside = names.iter().map(|name| site.resolve(folder.path.join(name)));
         let folder_exposed =

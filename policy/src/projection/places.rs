@@ -56,6 +56,8 @@ pub const PRESET_STATES: &str = ".local/state/pinfold-presets";
 pub const PROTECTED: &[&str] = &[
     ".mcp.json", ".claude", ".codex", ".cursor", ".gemini", ".opencode", "opencode.json",
     ".vscode", ".idea", ".zed", ".devcontainer", ".envrc",
+    // With `.git` broken, git would take a folder that has this for the repository, config and all.
+    "HEAD",
 ];
 
 /// Caches in the home folder. Where one is missing, the variable points its tool at scratch.

@@ -3,33 +3,44 @@
 use std::io;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
+use std::task::Poll;
 
 use pinfold_client::protocol::{Code, Error, MAX_MESSAGE};
+use pinfold_policy::harness::MAX_ARGUMENTS;
 use pinfold_wire::Inbox;
+use serde::de::Error as _;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use serde_json::value::RawValue;
 use tokio::sync::Semaphore;
 
-use super::Session;
 use super::methods::{self, Answer, Route};
+use super::{Session, foreign};
 
 /// The bytes of calls that may be in progress. Each counts for at least `LEAST_COST`.
 const BUDGET: usize = 4 * MAX_MESSAGE;
 const LEAST_COST: usize = BUDGET / 1024;
 
+/// Inside a cell: room for a verb's arguments, and no more.
+const MAX_FROM_AGENT: usize = MAX_ARGUMENTS + (64 << 10);
+
 #[derive(Deserialize)]
 struct Message {
+    #[serde(default, deserialize_with = "short")]
     jsonrpc: Option<Value>,
-    #[serde(default, deserialize_with = "present")]
+    #[serde(default, deserialize_with = "short")]
     id: Option<Value>,
+    #[serde(default, deserialize_with = "short")]
     method: Option<Value>,
     params: Option<Box<RawValue>>,
 }
 
-/// A null id is still an id.
-fn present<'de, D: serde::Deserializer<'de>>(from: D) -> Result<Option<Value>, D::Error> {
-    Value::deserialize(from).map(Some)
+/// A null id is still an id. A long one could take many times its length in memory.
+fn short<'de, D: serde::Deserializer<'de>>(from: D) -> Result<Option<Value>, D::Error> {
+    match <&RawValue>::deserialize(from)?.get() {
+        text if text.len() <= 256 => serde_json::from_str(text).map(Some).map_err(D::Error::custom),
+        _ => Err(D::Error::custom("an id or a method is at most 256 bytes")),
+    }
 }
 
 #[derive(Serialize)]
@@ -46,8 +57,9 @@ fn response<'a>(id: &'a Value, answer: &'a Answer) -> Response<'a> {
     Response { jsonrpc: "2.0", id, result: answer.as_deref().ok(), error: answer.as_ref().err() }
 }
 
-pub fn turn_away(socket: &UnixStream, error: Error) {
-    _ = pinfold_wire::send(socket, &response(&Value::Null, &Err(error)), &[]);
+pub fn turn_away(socket: UnixStream, error: Error) {
+    _ = pinfold_wire::send(&socket, &response(&Value::Null, &Err(error)), &[]);
+    foreign::close(socket);
 }
 
 impl Session {
@@ -83,12 +95,16 @@ pub async fn serve(session: io::Result<Arc<Session>>) {
         }
     }
     session.gone.cancel();
+    foreign::drain(&session.line);
 }
 
 async fn read(session: &Arc<Session>, budget: &Arc<Semaphore>) -> io::Result<()> {
-    let (mut inbox, mut is_open) = (Inbox::new(MAX_MESSAGE), true);
+    let longest = if session.bound.is_some() { MAX_FROM_AGENT } else { MAX_MESSAGE };
+    let (mut inbox, mut is_open) = (Inbox::new(longest), true);
     while is_open {
-        is_open = session.line.fill(&mut inbox).await?;
+        let filled = session.line.fill(&mut inbox).await;
+        foreign::close_all(inbox.sift());
+        is_open = filled?;
         if !is_open {
             inbox.close();
         }
@@ -98,9 +114,10 @@ async fn read(session: &Arc<Session>, budget: &Arc<Semaphore>) -> io::Result<()>
                 Ok(line) => (line.len().max(LEAST_COST), parse(line)),
                 Err(_) => (
                     0,
-                    Err(Code::TOO_LARGE.because(
-                        "the message is longer than 8 MiB; send large input with run.input",
-                    )),
+                    Err(Code::TOO_LARGE.because(format_args!(
+                        "the message is longer than {} MiB; send large input with run.input",
+                        longest >> 20
+                    ))),
                 ),
             };
             let (id, route) = match message {
@@ -125,14 +142,21 @@ async fn read(session: &Arc<Session>, budget: &Arc<Semaphore>) -> io::Result<()>
                 Err(error) => (Some(Value::Null), Err(error)),
             };
             match route {
-                Ok(Route::Later(answer)) => {
+                Ok(Route::Later(mut answer)) => {
                     let held = tokio::select! {
                         biased;
                         held = budget.clone().acquire_many_owned(cost as u32) => held,
                         _ = session.line.hung_up() => return Err(io::ErrorKind::BrokenPipe.into()),
                     };
+                    // It begins here, so that no later message on this connection can overtake it.
+                    let begun =
+                        std::future::poll_fn(|cx| Poll::Ready(answer.as_mut().poll(cx))).await;
                     let session = session.clone();
-                    tokio::spawn(async move { (session.answer(id, answer.await).await, held) });
+                    tokio::spawn(async move {
+                        let answer =
+                            if let Poll::Ready(done) = begun { done } else { answer.await };
+                        (session.answer(id, answer).await, held)
+                    });
                 }
                 Ok(Route::Now(result)) => session.answer(id, Ok(result)).await,
                 Err(error) => session.answer(id, Err(error)).await,

@@ -1,6 +1,7 @@
 //! The JSON-RPC sockets: the operators', and the one inside each space's cell.
 
 mod connection;
+mod foreign;
 mod harness;
 mod methods;
 mod session;
@@ -31,16 +32,18 @@ fn accept(
 ) -> io::Result<()> {
     listener.set_nonblocking(true)?;
     let listener = tokio::net::UnixListener::from_std(listener)?;
-    tokio::spawn(until.run_until_cancelled_owned(async move {
-        loop {
-            match listener.accept().await.and_then(|(socket, _)| socket.into_std()) {
+    tokio::spawn(async move {
+        while let Some(accepted) = until.run_until_cancelled(listener.accept()).await {
+            match accepted.and_then(|(socket, _)| socket.into_std()) {
                 Ok(socket) => admit(socket),
                 // Out of descriptors, most likely. Some will come free.
                 Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
             }
             tokio::task::yield_now().await;
         }
-    }));
+        // Connections that were never accepted can hold descriptors too.
+        foreign::close(listener);
+    });
     Ok(())
 }
 
@@ -64,7 +67,7 @@ pub fn serve_operators(supervisor: &Arc<Supervisor>, listener: UnixListener) -> 
                 let served = connection::serve(Session::new(&supervisor, socket, user, pid, None));
                 tokio::spawn(async move { (served.await, share) });
             }
-            Err(error) => connection::turn_away(&socket, error),
+            Err(error) => connection::turn_away(socket, error),
         }
     })
 }
@@ -81,7 +84,7 @@ pub fn serve_agents(
             (supervisor.upgrade(), held.take(0, MOST_AGENT_CONNECTIONS, "connections"))
         else {
             return connection::turn_away(
-                &socket,
+                socket,
                 Code::OVER_QUOTA.because(format_args!(
                     "a cell has at most {MOST_AGENT_CONNECTIONS} connections"
                 )),

@@ -44,6 +44,8 @@ impl Session {
         pid: i32,
         bound: Option<i64>,
     ) -> io::Result<Arc<Self>> {
+        // The kernel would otherwise drop such a byte, and close any descriptor with it, as it is read past.
+        rustix::net::sockopt::set_socket_oobinline(&socket, true)?;
         let (supervisor, line) = (supervisor.clone(), Line::new(socket)?);
         Ok(Arc::new(Self {
             supervisor,

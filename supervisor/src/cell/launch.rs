@@ -114,6 +114,7 @@ impl Cell {
             warden,
             cgroup: cgroup.clone(),
             survey: Mutex::new(survey.clone()),
+            patrolled: Mutex::new(survey.clone()),
             last_used: Mutex::new(Instant::now()),
             retired: false.into(),
             _share: share,

@@ -14,6 +14,7 @@ pub use cgroup::{Cgroup, Usage, controllers};
 pub use launch::Commission;
 use parking_lot::Mutex;
 use pinfold_client::protocol::{Code, Error};
+use pinfold_policy::posture::{Guard, GuardKind};
 use pinfold_shim::protocol::{Exit, NotStarted, Notice, Order, Start};
 use pinfold_wire::Inbox;
 pub use pool::Pool;
@@ -26,7 +27,7 @@ use crate::ledger::Ledger;
 use crate::line::Line;
 use crate::quota::Share;
 use crate::survey::Survey;
-use crate::warden;
+use crate::{Settings, warden};
 
 /// What a run hears from its cell.
 #[derive(Debug)]
@@ -49,6 +50,8 @@ pub struct Cell {
     pub cgroup: Option<Arc<Cgroup>>,
     /// The survey whose guards are in place.
     survey: Mutex<Arc<Survey>>,
+    /// The survey whose secrets are hidden, which can be newer.
+    patrolled: Mutex<Arc<Survey>>,
     last_used: Mutex<Instant>,
     /// No new run will come, so what the present ones leave behind must end with them.
     retired: AtomicBool,
@@ -171,9 +174,22 @@ impl Cell {
                 self.kill();
                 Code::CANNOT_CONFINE.because(error)
             })?;
-            *self.survey.lock() = survey.clone();
+            (*self.survey.lock(), *self.patrolled.lock()) = (survey.clone(), survey.clone());
         }
         Ok(())
+    }
+
+    /// Hides the credential stores that the user has made since the cell's last run began.
+    pub fn hide_new_secrets(&self, settings: &Settings) {
+        let last = self.patrolled.lock().clone();
+        if let Some(survey) = last.again(settings) {
+            let is_store = |guard: &&Guard| {
+                guard.kind == GuardKind::Hidden && !survey.posture.worktree.holds(&guard.path)
+            };
+            self.warden
+                .add_guards(survey.posture.guards.iter().filter(is_store).cloned().collect());
+            *self.patrolled.lock() = Arc::new(survey);
+        }
     }
 
     pub fn touch(&self) {

@@ -133,6 +133,20 @@ impl Pool {
         });
     }
 
+    /// The cells in which a tool may be running.
+    pub fn busy(&self) -> Vec<Weak<Cell>> {
+        let mut cells = self.fresh.lock().clone();
+        for kept in self.by_space.lock().values() {
+            let in_use = kept
+                .slots
+                .values()
+                .filter_map(|slot| slot.get())
+                .filter(|cell| cell.idle_since().is_none());
+            cells.extend(in_use.map(Arc::downgrade).chain(kept.retired.iter().cloned()));
+        }
+        cells
+    }
+
     pub fn count(&self, space: i64) -> usize {
         let alive = |kept: &Kept| {
             kept.slots

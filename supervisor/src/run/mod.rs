@@ -6,6 +6,7 @@ mod streams;
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use pinfold_client::protocol::{
@@ -20,7 +21,7 @@ use tokio::sync::mpsc::{self, Receiver, Sender, UnboundedReceiver};
 
 use crate::api::Session;
 use crate::cell::{Cell, Commission, News, Usage};
-use crate::store::{Event, Lifetime, Subject};
+use crate::store::{Event, Lifetime, StoredSpace, Subject};
 use crate::survey::Survey;
 use streams::Streams;
 
@@ -114,7 +115,10 @@ fn record_refusal(session: &Session, call: &Run, error: &Error) {
         .map_or(Subject { uid: session.user.uid, space: None, mode: call.mode }, |space| {
             space.subject()
         });
-    let detail = json!({ "actor": session.user.uid, "argv": prepare::recorded(&call.argv, &redactor), "reason": redactor.text(&error.message) });
+    let reason = Some(&*error.message)
+        .filter(|reason| reason.len() < 16 << 10)
+        .unwrap_or("(too long to record)");
+    let detail = json!({ "actor": session.user.uid, "argv": prepare::recorded(&call.argv, &redactor), "reason": redactor.text(reason) });
     session.supervisor.store.queue(Event::new(EventKind::RunRefused, &subject, &detail));
 }
 
@@ -137,6 +141,35 @@ enum Ending {
 }
 
 impl<'a> Running<'a> {
+    /// Finds the run's cell. Its space can be changed, stopped or deleted while that takes.
+    async fn place(
+        session: &Session,
+        call: &Run,
+    ) -> Result<(Option<StoredSpace>, Arc<Survey>, Arc<Cell>), Error> {
+        let supervisor = &session.supervisor;
+        loop {
+            let (changes, space) =
+                (supervisor.change_count.load(Relaxed), prepare::space(session, call)?);
+            let survey = prepare::survey(session, call, space.as_ref()).await?;
+            let cell = supervisor
+                .pool
+                .cell(&Commission { supervisor, survey: &survey, space: space.as_ref() })
+                .await?;
+            let Some(then) =
+                space.as_ref().filter(|_| supervisor.change_count.load(Relaxed) != changes)
+            else {
+                return Ok((space, survey, cell));
+            };
+            supervisor.follow(then.id).await;
+            let now = supervisor.store.space_by_id(then.id)?.definition;
+            if now.stops != then.definition.stops {
+                return Err(Code::CONFLICT.because("the space was stopped as the run was starting"));
+            } else if now.terms == then.definition.terms {
+                return Ok((space, survey, cell));
+            }
+        }
+    }
+
     async fn start(
         session: &'a Session,
         call: &mut Run,
@@ -147,8 +180,7 @@ impl<'a> Running<'a> {
             return Err(Code::CANNOT_CONFINE.because("the daemon is stopping"));
         }
         prepare::check(call)?;
-        let space = prepare::space(session, call)?;
-        let survey = prepare::survey(session, call, space.as_ref()).await?;
+        let (space, survey, cell) = Self::place(session, call).await?;
         let (streams, stdio, theirs) = Streams::open(
             call,
             pipes,
@@ -157,10 +189,6 @@ impl<'a> Running<'a> {
             &supervisor.spare_pipes,
         )?;
         let (cwd, make_cwd) = prepare::folder(call, &survey.posture)?;
-        let cell = supervisor
-            .pool
-            .cell(&Commission { supervisor, survey: &survey, space: space.as_ref() })
-            .await?;
 
         // The record comes first. If it cannot be written, the tool does not start.
         let redactor = cell.ledger.learn(prepare::variables(call));

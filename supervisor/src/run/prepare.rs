@@ -63,6 +63,9 @@ pub fn check(call: &Run) -> Result<(), Error> {
 pub fn space(session: &Session, call: &Run) -> Result<Option<StoredSpace>, Error> {
     match (&call.space, &call.worktree) {
         (Some(name), None) => session.space(name).map(Some),
+        (None, Some(worktree)) if worktree.as_bytes().len() >= libc::PATH_MAX as usize => {
+            Err(Code::INVALID_PARAMS.because("worktree: it is longer than a path can be"))
+        }
         (None, Some(worktree)) if worktree.is_absolute() => Ok(None),
         (None, Some(worktree)) => Err(Code::INVALID_PARAMS
             .because(format_args!("worktree: {worktree} is not an absolute path"))),

@@ -44,16 +44,17 @@ pub struct Captured {
 }
 
 pub fn missing_descriptors() -> Error {
-    Code::INVALID_PARAMS.because("the call came without its descriptors")
+    Code::INVALID_PARAMS
+        .because("a descriptor is missing: only an unnamed pipe that you own can enter a cell")
 }
 
+/// A descriptor for anything on a file system, a named pipe included, would carry the host's
+/// writable mount in with it.
 fn check_pipe(pipe: &OwnedFd, owner: u32) -> Result<(), Error> {
-    match pinfold_wire::is_own_pipe(pipe, owner) {
-        true => Ok(()),
-        false => {
-            Err(Code::INVALID_PARAMS.because("only an unnamed pipe that you own can enter a cell"))
-        }
-    }
+    const PIPEFS_MAGIC: rustix::fs::FsWord = 0x5049_5045;
+    let is_own = rustix::fs::fstatfs(pipe).is_ok_and(|found| found.f_type == PIPEFS_MAGIC)
+        && rustix::fs::fstat(pipe).is_ok_and(|stat| stat.st_uid == owner);
+    is_own.then_some(()).ok_or_else(missing_descriptors)
 }
 
 fn register(fd: OwnedFd, interest: Interest) -> io::Result<End> {

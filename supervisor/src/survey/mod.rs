@@ -42,6 +42,7 @@ pub struct Survey {
     /// The same for all surveys that one cell can serve.
     pub cell_key: String,
     witnesses: Vec<Witness>,
+    question: Question,
 }
 
 #[derive(Default)]
@@ -109,6 +110,13 @@ impl Surveys {
 }
 
 impl Survey {
+    /// A new survey, if the host has changed and the policy has not.
+    pub fn again(&self, settings: &Settings) -> Option<Self> {
+        let is_due = settings.policy.digest == self.question.policy
+            && !self.witnesses.iter().all(Witness::holds);
+        is_due.then(|| Self::take(&self.question, settings).ok())?
+    }
+
     fn take(question: &Question, settings: &Settings) -> Result<Self, Error> {
         let policy = settings.policy_for(&question.host.user);
         let terms = Terms::settle(&policy, question.space.as_ref(), &question.request)
@@ -133,6 +141,7 @@ impl Survey {
         let (json, digest) = posture.seal();
         let cell_key = format!("{} {anchors:?}", posture.cell_digest());
         Ok(Self {
+            question: question.clone(),
             witnesses: files.witnesses(began),
             posture: Arc::new(posture),
             json,

@@ -45,6 +45,7 @@ use tool::Tool;
 
 enum Job {
     Adopt(Arc<Posture>),
+    Guard(Vec<Guard>),
     Settle,
 }
 
@@ -90,11 +91,19 @@ pub fn charge(
 }
 
 impl Handle {
-    async fn ask(&self, job: Job) -> Result<()> {
+    fn give(&self, job: Job) -> oneshot::Receiver<Result<()>> {
         let (reply, replied) = oneshot::channel();
         _ = self.jobs.send((job, reply));
-        rustix::io::write(&self.shared.wake, &1u64.to_ne_bytes())?;
-        replied.await.context("the cell has ended")?
+        _ = rustix::io::write(&self.shared.wake, &1u64.to_ne_bytes());
+        replied
+    }
+
+    async fn ask(&self, job: Job) -> Result<()> {
+        self.give(job).await.context("the cell has ended")?
+    }
+
+    pub fn add_guards(&self, guards: Vec<Guard>) {
+        drop(self.give(Job::Guard(guards)));
     }
 
     pub async fn adopt(&self, posture: Arc<Posture>) -> Result<()> {
@@ -216,10 +225,15 @@ impl Warden {
     fn do_jobs(&mut self) -> Result<()> {
         rustix::io::read(&self.shared.wake, &mut [0; 8])?;
         while let Ok((job, reply)) = self.jobs.try_recv() {
-            self.settle()?;
             let done = match job {
-                Job::Settle => Ok(()),
+                Job::Guard(guards) => {
+                    self.sentry.add_guards(guards);
+                    self.restore_guards()?;
+                    continue;
+                }
+                Job::Settle => Ok(self.settle()?),
                 Job::Adopt(posture) => {
+                    self.settle()?;
                     self.sentry.adopt(&posture);
                     self.posture = posture;
                     self.restore_guards()

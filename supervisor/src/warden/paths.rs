@@ -81,10 +81,16 @@ impl Tool {
         Some(self.folder(folder).ok()?.join(OsStr::from_bytes(&name)))
     }
 
+    /// A folder that was removed has no path, whatever now has the name that the kernel shows for it.
     fn folder(&self, descriptor: i32) -> Result<PathBuf, Errno> {
-        match descriptor {
-            libc::AT_FDCWD => self.link(format_args!("cwd")),
-            fd => self.link(format_args!("fd/{fd}")),
+        let path = match descriptor {
+            libc::AT_FDCWD => self.link(format_args!("cwd"))?,
+            fd => self.link(format_args!("fd/{fd}"))?,
+        };
+        if path.as_os_str().as_bytes().ends_with(b" (deleted)") {
+            Err(Errno::NOENT)
+        } else {
+            Ok(path)
         }
     }
 
@@ -156,6 +162,11 @@ impl Place {
             found => Some(found?),
         };
         Ok(Self { folder, name: name.into(), path, found })
+    }
+
+    /// Without the slashes after it.
+    pub fn bare_name(&self) -> &OsStr {
+        Path::new(&self.name).components().next().map_or(&self.name, Component::as_os_str)
     }
 
     pub fn kind(&self) -> Option<FileType> {

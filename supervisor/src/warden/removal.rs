@@ -157,7 +157,10 @@ impl Warden {
             (Ok(from), Ok(to)) => (from, to),
             (Err(errno), _) | (_, Err(errno)) => return Ok(Err(errno)),
         };
-        if self.is_watched(&to.path) || self.is_watched(&from.path) {
+        if self.void_claims(&from) | self.void_claims(&to)
+            || self.is_watched(&to.path)
+            || self.is_watched(&from.path)
+        {
             self.doubt(tool)?;
         }
         Ok(self.move_name(tool, from, to, RenameFlags::from_bits_retain(flags)))

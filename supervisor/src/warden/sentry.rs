@@ -96,6 +96,11 @@ impl Sentry {
         self.guards.retain(|guard| !self.watched.iter().any(|watched| watched.path == guard.path));
     }
 
+    pub fn add_guards(&mut self, guards: Vec<Guard>) {
+        self.guards.retain(|guard| !guards.contains(guard));
+        self.guards.extend(guards);
+    }
+
     pub fn guards(&self) -> &[Guard] {
         &self.guards
     }
@@ -152,22 +157,33 @@ impl Warden {
         })
     }
 
-    pub(super) fn claim(&mut self, tool: &Tool, place: Place, moved: Option<FileId>) -> Result<()> {
+    /// Another call is about to make this name, so its appearing will show nothing about the calls that
+    /// have claimed it. They are put in doubt. Says whether there were any.
+    pub(super) fn void_claims(&mut self, place: &Place) -> bool {
         let folder_of = |folder: &OwnedFd| stat_in(folder, OsStr::new("")).map(|stat| stat.id).ok();
-        let is_rival = |claim: &Claim| {
-            claim.name == place.name && folder_of(&claim.folder) == folder_of(&place.folder)
+        let is_rival = |claim: &mut Claim| {
+            claim.name == place.bare_name() && folder_of(&claim.folder) == folder_of(&place.folder)
         };
-        // One name cannot settle two claims.
-        if self.is_watched(&place.path) || self.sentry.claims.iter().any(is_rival) {
+        let Sentry { claims, doubts, .. } = &mut self.sentry;
+        claims
+            .extract_if(.., is_rival)
+            .map(|claim| doubts.insert(claim.thread, (claim.number, None)))
+            .count()
+            > 0
+    }
+
+    pub(super) fn claim(&mut self, tool: &Tool, place: Place, moved: Option<FileId>) -> Result<()> {
+        if self.void_claims(&place) || self.is_watched(&place.path) {
             self.doubt(tool)?;
         }
         let (thread, number, on_host) =
             (tool.call.thread, tool.call.number, self.is_hosts(&place.path));
+        let name = place.bare_name().into();
         self.sentry.claims.push(Claim {
             thread,
             number,
             folder: place.folder,
-            name: place.name,
+            name,
             moved,
             on_host,
         });
@@ -190,10 +206,13 @@ impl Warden {
             sentry.lapsed = Some(tag);
         }
         sentry.claims.retain(|claim| {
-            match stat_in(&claim.folder, &claim.name).map(|stat| stat.id) {
-                Ok(file) if claim.moved.is_none_or(|moved| moved == file) => {
-                    if claim.moved.is_none() && claim.on_host && !posture.landlock.removal {
-                        made.lock().set(file, true);
+            match stat_in(&claim.folder, &claim.name) {
+                Ok(file) if claim.moved.is_none_or(|moved| moved == file.id) => {
+                    // A file with a second name may be an old one, linked here by a call that was raced.
+                    let is_new = claim.moved.is_none()
+                        && (file.links == 1 || FileType::from_raw_mode(file.mode.into()).is_dir());
+                    if is_new && claim.on_host && !posture.landlock.removal {
+                        made.lock().set(file.id, true);
                     }
                     false
                 }
@@ -301,6 +320,10 @@ impl Warden {
         }
         for repository in std::mem::take(&mut self.sentry.repositories) {
             match self.vet_repository(&repository.watched, repository.tag, grace.is_zero())? {
+                // What the run left in the background must not change it unseen.
+                true if grace.is_zero() => {
+                    self.guard_users(&repository.watched, &repository.watched.path, true)?
+                }
                 true => self.sentry.repositories.push(repository),
                 false => self.sentry.watched.push(repository.watched),
             }

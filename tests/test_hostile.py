@@ -1,0 +1,153 @@
+"""Ways out that a hostile tool or caller would try."""
+
+import json
+import re
+import time
+
+import pytest
+
+from support.rpc import Refused
+from support.world import PYTHON, eventually, processes_with, unique_seconds
+
+
+def test_a_tool_cannot_write_into_its_callers_input(world):
+    script = """echo "sh -c 'echo touch escaped > /dev/stdin'" | sed "s|^|$1|" | { cat; sleep 0.3; } | bash"""
+    world.call(["sh", "-c", script, "-", "pinfold run --mode review -- "]).ok()
+    assert not (world.repo / "escaped").exists()
+    world.call(["sh", "-c", script, "-", ""]).ok()
+    assert (world.repo / "escaped").exists()
+
+
+def test_input_that_a_tool_does_not_read_stays_with_the_caller(world):
+    assert world.host("seq 4 | while read a; do pinfold run -- sh -c 'read b; echo $0-$b' $a; pinfold run -- true; done") == "1-2\n3-4\n"
+
+
+def test_runs_that_share_an_output_file_lose_nothing(world):
+    size = world.host("{ pinfold run -- seq 2000000 & pinfold run -- seq 2000000; wait; } > ../out; wc -c < ../out")
+    assert int(size) == 2 * int(world.host("seq 2000000 | wc -c"))
+
+
+def test_a_report_cannot_be_forged_or_led_elsewhere(world):
+    world.pinfold("run", "--report", "report", "--", "sh", "-c", "touch ~/x; rm report; echo '{}' > report; ln -s ~ out")
+    assert json.loads(world.read("report"))["denials"]
+    world.attempt("run", "--report", "out/.gitconfig", "--", "true").refused("is a link")
+    assert "[user]" in world.read(world.home / ".gitconfig")
+
+
+def test_a_planted_git_file_does_not_open_the_folder_above(world):
+    world.sh("echo 'gitdir: ..' > src/.git; printf '[core]\\nworktree = src' > config").ok()
+    world.write("HEAD", "")
+    world.sh("echo evil > ../.git/hooks/pre-commit", cwd=world.repo / "src").denied("fileWriteOutsideWorktree")
+
+
+def test_the_worktree_cannot_become_its_own_git_directory(world):
+    assert world.sh("cp -r .git/HEAD .git/objects .git/refs .; echo > .git/HEAD").rules == {"protectedPath"}
+    assert not (world.repo / "HEAD").exists()
+
+
+def test_a_new_repositorys_config_is_read_as_git_reads_it(world):
+    (bare := world.root / "empty").mkdir()
+    assert world.sh("""git init -q; echo '[core "x]#"][core]fsmonitor=evil' >> .git/config""", cwd=bare).rules == {"protectedPath"}
+    assert world.call(["git", "config", "core.fsmonitor"], cwd=bare).out == ""
+
+
+def test_a_new_repository_is_guarded_from_the_background(daemon, world):
+    (bare := world.root / "empty").mkdir()
+    rpc = daemon.connect()
+    rpc.call("space.create", name="new", worktree=bare)
+    rpc.sh("git init -q; { until [ -e go ]; do sleep 0.01; done; echo evil >> .git/config || :; touch done; } &", space="new")
+    (bare / "go").touch()
+    eventually((bare / "done").exists)
+    assert "evil" not in (bare / ".git/config").read_text()
+
+
+def test_a_submodule_stays_protected_without_its_entry(world):
+    world.host("git clone -q . ../library; git -c protocol.file.allow=always submodule -q add ../library sub")
+    world.sh(": > .gitmodules").clean()
+    world.sh("echo evil > sub/.git").denied("protectedPath")
+
+
+def test_links_inside_guarded_folders_lead_to_guarded_files(world):
+    secret, settings = world.write(world.home / "dotfiles/cloud", "hunter2"), world.write("shared/settings.json", "")
+    world.host(f"mkdir ~/.aws .claude; ln -s {secret} ~/.aws/credentials; ln -s {settings} .claude")
+    assert world.sh(f"cat {secret} || :; echo evil > {settings}").denied("protectedPath").out == ""
+
+
+def test_a_login_made_during_a_run_is_soon_hidden(world):
+    world.write(world.home / ".netrc", "old")
+    script = "echo; read a; cat ~/.netrc ~/.config/gh/hosts.yml ~/plain"
+    process = world.start([world.binary, "run", "--", "sh", "-c", script], stdin=-1)
+    process.stdout.readline()
+    world.host("cd; rm .netrc; sleep 0.1; mkdir .config/gh; echo hunter2 | tee .netrc > .config/gh/hosts.yml; echo seen > plain; sleep 2")
+    assert process.communicate(b"\n")[0] == b"seen\n"
+
+
+HOLD = """
+import ctypes, os, threading, time
+libc = ctypes.CDLL(None)
+def hold(call):
+    '''Makes a call on a thread that then makes no other, so that what it claimed stays open.'''
+    made = threading.Event()
+    def work():
+        call(); made.set()
+        while True: pass
+    threading.Thread(target=work, daemon=True).start(); made.wait()
+"""
+
+
+def test_a_removed_folder_does_not_misplace_a_claim(world):
+    code = """
+os.makedirs("/tmp/x/y"); os.mkdir("d"); folder = os.open("d", os.O_RDONLY); os.rmdir("d"); os.symlink("/tmp/x/y", "d (deleted)")
+hold(lambda: os.open("../.mcp.json", os.O_CREAT | os.O_WRONLY, dir_fd=folder))
+os.mkdir("/tmp/x/.mcp.json/"); time.sleep(0.1)"""
+    assert world.py(HOLD + code).ok().rules == {"protectedPath"} and not (world.repo / ".mcp.json").exists()
+
+
+@pytest.mark.parametrize("move", ["rename", "link"])
+def test_a_failed_creation_does_not_make_the_users_file_removable(world, move):
+    code = f'hold(lambda: libc.symlink(b"", b"x")); os.{move}("file.txt", "x"); time.sleep(0.1); os.remove("x")'
+    world.py(HOLD + code, deny="fileDelete").denied("fileDelete")
+    assert world.read("x") == "one\n"
+
+
+@pytest.mark.parametrize("connections", [1, 40])
+def test_a_lingering_socket_does_not_stall_the_daemon(daemon, connections):
+    code = f"""
+import contextlib, os, socket, struct, threading, time
+server, kept = socket.create_server(("127.0.0.1", 0), backlog=64), []
+for _ in range({connections}):
+    slow, agent = socket.create_connection(server.getsockname()), socket.socket(socket.AF_UNIX)
+    slow.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 600)); slow.setblocking(False)
+    with contextlib.suppress(BlockingIOError):
+        for _ in range(1000): slow.send(bytes(65536))
+    agent.connect(os.environ["PINFOLD_SOCKET"]); kept.append(agent)
+    with contextlib.suppress(OSError): socket.send_fds(agent, [b" "], [slow.fileno()])
+    threading.Thread(target=slow.close, daemon=True).start()
+time.sleep(0.2); [agent.close() for agent in kept]; time.sleep(0.2); print("sent", flush=True); time.sleep(600)"""
+    rpc = daemon.connect()
+    rpc.send("run", space="work", mode="review", argv=[PYTHON, "-c", code], stream=True)
+    while rpc.receive().get("params", {}).get("data", "").strip() != "sent":
+        pass
+    assert daemon.connect().call("hello")["protocol"] == 1
+
+
+def test_redaction_of_the_worst_text_stays_small(daemon):
+    env = {f"TOKEN_{start}_{end}": "[redacted][redacted]"[start:end] for start in range(10) for end in range(start + 6, 20)}
+    rpc = daemon.connect()
+    for _ in range(20):
+        assert rpc.call("run", space="work", argv=["true", "-u=x," * 25_000], env=env)["exit_code"] == 0
+        assert rpc.call("run", space="work", argv=["true", "[redacted]" * 12_000], env=env)["exit_code"] == 0
+    assert int(re.search(r"VmHWM:\s*(\d+)", open(f"/proc/{daemon.process.pid}/status").read())[1]) < 60_000
+
+
+def test_stopping_a_space_ends_a_run_that_is_starting(daemon):
+    rpc, seconds = daemon.connect(), unique_seconds()
+    for attempt in range(30):
+        starting = rpc.send("run", space="work", argv=["sleep", seconds])
+        time.sleep(0.0002 + attempt * 0.0001)
+        rpc.call("space.stop", name="work")
+        try:
+            assert rpc.answer(starting)["signal"] == 9
+        except Refused as refused:
+            assert "stopped" in str(refused) or "ended" in str(refused)
+        assert not processes_with(seconds)
