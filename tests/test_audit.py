@@ -9,7 +9,9 @@ from contextlib import closing
 
 import pytest
 
+from support.rpc import Refused
 from support.servers import Web, route
+from support.terminal import Terminal
 from support.world import IS_ROOT, eventually
 
 
@@ -140,7 +142,7 @@ def test_list_filters(busy):
 def test_searches_agree_with_the_export_across_blocks(daemon, world):
     rpc = daemon.connect()
     for number in range(2500):
-        rpc.call("run", space="work", argv=["touch", "/usr/x" if number % 500 == 7 else "x"], mode="plan" if number % 700 == 0 else "chat")
+        rpc.call("run", space="work", argv=["touch", ".git/config" if number % 500 == 7 else "x"], mode="plan" if number % 700 == 0 else "chat")
     time.sleep(0.7)
     expected = [event for event in world.events() if event.get("mode") == "plan"]
     assert rpc.call("audit.list", mode="plan")["events"] == expected and len(expected) >= 12
@@ -196,3 +198,24 @@ def test_a_finished_run_survives_a_kill(daemon, world):
     world.serve()
     eventually(lambda: run in [event["run"] for event in world.events("run.end")])
     world.pinfold("audit", "verify")
+
+
+@pytest.mark.needs("strace")
+def test_the_trail_is_synced_with_no_further_call(world):
+    trace = world.root / "trace"
+    daemon = world.serve(["strace", "-Dfy", "-etrace=fdatasync", "-o", trace])
+    time.sleep(1)
+    before = trace.read_text().count("pinfold.db-wal")
+    daemon.connect().call("run", worktree=world.repo, argv=["true"])
+    eventually(lambda: trace.read_text().count("pinfold.db-wal") > before)
+
+
+def test_long_commands_show_progress_on_a_terminal(daemon, world):
+    rpc = daemon.connect()
+    for _ in range(600):
+        for refused in [rpc.send("run", argv=[]) for _ in range(100)]:
+            with pytest.raises(Refused):
+                rpc.answer(refused)
+    terminal = Terminal(world)
+    assert "Checked 50000 of " in terminal.command("pinfold audit verify")
+    assert "Exported 5000 of " in terminal.command("pinfold audit export > /dev/null")

@@ -150,7 +150,7 @@ def test_network_egress(world):
     assert world.run("curl", "-s", web.address, deny="networkEgress").code != 0 and web.seen == []
     assert world.run("curl", "-s", web.address).clean().out == "hello\n"
     assert world.sh("tail -n +3 /proc/net/dev | cut -d: -f1", deny="networkEgress").out.split().count("lo") == 1
-    world.run("curl", "-s", "http://site.test/", deny="networkEgress").denied("networkEgress")
+    world.run("curl", "-s", web.address, deny="networkEgress").denied("networkEgress")
 
 
 def test_secret_access(world):

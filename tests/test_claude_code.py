@@ -58,7 +58,7 @@ def test_plan_is_a_boundary(world, claude, mode):
         ("Bash", {"command": "git push origin main:topic"}),
     ]
     api, forge = world.mock(Web(model(steps), "model.test")), world.mock(Forge(world))
-    route(world, {"model.test": api, "forge.test": forge})
+    route(world, {"model.test": api, "forge.test": forge}, 'allow = ["*.test"]')
     env = {"ANTHROPIC_BASE_URL": "https://model.test", "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1", "SHELL": "/bin/bash"}
     go = {"mode": mode, "preset": "claude-code", "deny": "prCreate", "env": env}
 

@@ -223,3 +223,15 @@ def test_the_pinfold_binary_cannot_be_changed_from_a_cell(ground, host, world):
         own.binary = shutil.copy(world.binary, own.root / "pinfold")
         own.sh("chmod 700 /proc/1/exe")
         assert os.stat(own.binary).st_mode & 0o777 == 0o755
+
+
+def test_git_auth_reaches_the_ssh_agent_and_not_the_keys(world):
+    folder = Path(world.cleanup.enter_context(tempfile.TemporaryDirectory(dir="/tmp")))
+    agent, env = world.mock(UnixService(folder / "agent")), {"SSH_AUTH_SOCK": str(folder / "agent")}
+    world.hand_over(folder)
+    world.write(world.home / ".ssh/id_ed25519", "hunter2")
+    world.write(world.home / ".ssh/known_hosts", "forge")
+    world.py(CONNECT.format(env["SSH_AUTH_SOCK"]), env=env).denied("hiddenPath")
+    assert agent.connections == 0
+    assert "greetings" in world.py(CONNECT.format(env["SSH_AUTH_SOCK"]), env=env, preset="git-auth").clean().out
+    assert world.sh("cat ~/.ssh/*", preset="git-auth").out == "forge"

@@ -25,7 +25,7 @@ def test_repeats_are_folded_and_the_list_is_capped(world):
 def test_other_failures_are_not_blamed_on_pinfold(world):
     world.write("locked", "", 0o444)
     world.write(world.home / "locked", "", 0o444)
-    for failure in ["rm missing", "echo > missing/file", "echo > locked", "echo > ~/locked", "mkdir src", "rmdir .git", "mkdir /usr", "rm ~/missing", "no-such-program", "curl -s 127.0.0.1:1"]:
+    for failure in ["rm missing", "echo > missing/file", "echo > locked", "echo > ~/locked", "mkdir src", "rmdir .git", "mkdir ~", "rm ~/missing", "no-such-program", "curl -s 127.0.0.1:1"]:
         done = world.sh(failure, deny="fileDelete,networkEgress")
         assert done.code != 0 and done.denials == [], failure
 

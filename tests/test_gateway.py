@@ -172,6 +172,8 @@ def test_a_corporate_proxy_and_a_private_authority(world):
     forge, site = world.mock(Forge(world)), world.mock(Web(name="site.test"))
     proxy = world.mock(Web(proxy_to({"forge.test": forge, "site.test": site})))
     route(world, {}, f'proxy = "http://user:hunter2@{proxy.address}"')
+    # The gateway checks what the names resolve to here, which must send no query.
+    world.serve(["env", "RES_OPTIONS=attempts:0"])
     script = """curl -fs https://site.test/ http://plain.test/; git ls-remote origin main | cut -f2
         node -e "fetch('https://site.test/').then(r => r.text()).then(console.log)" """
     assert world.sh(script, mode="plan", preset="shell").clean().out.split() == "hello from the proxy refs/heads/main hello".split()

@@ -122,3 +122,15 @@ def test_only_the_operators_surface_decides_and_never_an_orchestration(daemon, w
     asyncio.run(session())
     approvals = world.pinfold("approvals", "list", "--all", "--json").json()
     assert [(it["agent"], it["status"]) for it in approvals] == [("lead", "pending"), ("lead", "approved")]
+
+
+def test_inside_a_cell_it_serves_only_the_verbs(daemon, world):
+    world.pinfold("space", "set-mode", "work", "plan")
+    inside = StdioServerParameters(command=world.binary, args=["run", "--space=work", "--", "pinfold", "mcp"], env=world.env, cwd=world.repo)
+
+    async def session():
+        async with Client(inside, read_timeout_seconds=30) as client:
+            assert await names(client) == {"submit_plan", "exit_plan_mode", "ask_user"}
+            assert (await client.call_tool("exit_plan_mode", {})).structured_content["status"] == "pending"
+
+    asyncio.run(session())

@@ -10,6 +10,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::serde_as_text;
 
+/// Where Docker's daemon listens when it is offered over TCP.
+pub const MANAGER_PORTS: [u16; 2] = [2375, 2376];
+
 #[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct NetworkPolicy {

@@ -6,6 +6,7 @@ use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
+use rustix::event::{PollFd, PollFlags, poll};
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags,
@@ -144,6 +145,8 @@ impl Inbox {
             if let Some(message) = self.message()? {
                 return Ok(message);
             }
+            // Waiting in the read itself would also be woken each time the peer reads.
+            _ = poll(&mut [PollFd::new(&socket, PollFlags::IN)], None);
             if self.fill(&socket)?.0 == 0 {
                 return Err(io::Error::new(
                     io::ErrorKind::UnexpectedEof,

@@ -9,7 +9,7 @@ use hyper::{Method, Request, Response};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use parking_lot::Mutex;
 use pinfold_policy::EffectClass;
-use pinfold_policy::network::{Endpoint, HostName};
+use pinfold_policy::network::{Endpoint, HostName, MANAGER_PORTS};
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncWrite, BufReader};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
@@ -25,8 +25,6 @@ pub const BUFFER: usize = 256 << 10;
 
 /// SSH and git's own protocol. Refused at `CONNECT`, where the client can still be told why.
 const NEVER_HTTP: [u16; 2] = [22, 9418];
-/// Docker's daemon.
-const MANAGER_PORTS: [u16; 2] = [2375, 2376];
 
 pub trait Stream: AsyncRead + AsyncWrite + Unpin + Send + 'static {}
 impl<T: AsyncRead + AsyncWrite + Unpin + Send + 'static> Stream for T {}

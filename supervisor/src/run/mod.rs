@@ -1,6 +1,7 @@
 //! The life of a run: its posture, its cell, its record, the tool, and its report.
 
 mod prepare;
+mod record;
 mod remote;
 mod streams;
 
@@ -12,7 +13,7 @@ use std::time::{Duration, Instant};
 use pinfold_client::protocol::{
     Code, Error, EventKind, Finished, Progress, Report, Run, SealedPosture, Waiting,
 };
-use pinfold_policy::{Denial, OsText, Posture, Redactor, Rule};
+use pinfold_policy::{Denial, OsText, Posture, Rule};
 use pinfold_shim::protocol::{Exit, NotStarted, Order, Start, Tag, status_for};
 pub use remote::{Control, Remote};
 use serde_json::{Value, json};
@@ -21,7 +22,7 @@ use tokio::sync::mpsc::{self, Receiver, Sender, UnboundedReceiver};
 
 use crate::api::Session;
 use crate::cell::{Cell, Commission, News, Usage};
-use crate::store::{Event, Lifetime, StoredSpace, Subject};
+use crate::store::{Event, Lifetime, StoredSpace};
 use crate::survey::Survey;
 use streams::Streams;
 
@@ -48,7 +49,7 @@ pub async fn run(
     )?;
     let (mut running, streams) = Running::start(session, &mut call, pipes)
         .await
-        .inspect_err(|error| record_refusal(session, &call, error))?;
+        .inspect_err(|error| record::refusal(session, &call, error))?;
     let (tidings, told) = mpsc::channel(16);
     let id = supervisor.store.run_id(running.tag as i64);
     // A caller that holds the pipes itself has no use for it.
@@ -105,21 +106,6 @@ async fn tell(session: &Session, request: &Value, run: &str, mut told: Receiver<
             }
         }
     }
-}
-
-fn record_refusal(session: &Session, call: &Run, error: &Error) {
-    let mut redactor = Redactor::default();
-    prepare::variables(call).for_each(|(name, value)| redactor.learn(name, value));
-    let space = call.space.as_deref().and_then(|name| session.space(name).ok());
-    let subject = space
-        .map_or(Subject { uid: session.user.uid, space: None, mode: call.mode }, |space| {
-            space.subject()
-        });
-    let reason = Some(&*error.message)
-        .filter(|reason| reason.len() < 16 << 10)
-        .unwrap_or("(too long to record)");
-    let detail = json!({ "actor": session.user.uid, "argv": prepare::recorded(&call.argv, &redactor), "reason": redactor.text(reason) });
-    session.supervisor.store.queue(Event::new(EventKind::RunRefused, &subject, &detail));
 }
 
 struct Running<'a> {
@@ -325,7 +311,7 @@ impl<'a> Running<'a> {
         };
         cell.touch();
         let recorded = store.record(
-            &end_event(&report, &cell.ledger.subject, &cell.ledger.redactor())
+            &record::end_event(&report, &cell.ledger.subject, &cell.ledger.redactor())
                 .of_run(Some(self.tag as i64)),
         );
         if cell.cgroup.is_some() && self.session.supervisor.lifetime != Lifetime::Daemon {
@@ -360,51 +346,5 @@ fn limits_hit(posture: &Posture, before: Usage, after: Usage) -> impl Iterator<I
     memory.into_iter().chain(
         processes
             .map(|most| posture.denial(Rule::Limit, "fork", format_args!("processes ({most})"))),
-    )
-}
-
-/// Each denial has an event of its own, from when it first happened. This one adds their counts.
-fn end_event(report: &Report, subject: &Subject, redactor: &Redactor) -> Event {
-    #[derive(serde::Serialize)]
-    struct End {
-        exit_code: Option<i32>,
-        signal: Option<i32>,
-        timed_out: bool,
-        cancelled: bool,
-        error: Option<String>,
-        duration_us: u64,
-        cpu_us: u64,
-        peak_memory_bytes: u64,
-        denials: Vec<Value>,
-    }
-    let &Report {
-        exit_code,
-        signal,
-        timed_out,
-        cancelled,
-        duration_us,
-        cpu_us,
-        peak_memory_bytes,
-        ..
-    } = report;
-    let count = |denial: &Denial| json!({ "rule": denial.rule, "operation": denial.operation, "target": denial.target, "count": denial.count });
-    let (error, denials) = (
-        report.error.as_deref().map(|error| redactor.text(error)),
-        report.denials.iter().map(count).collect(),
-    );
-    Event::new(
-        EventKind::RunEnd,
-        subject,
-        &End {
-            exit_code,
-            signal,
-            timed_out,
-            cancelled,
-            error,
-            duration_us,
-            cpu_us,
-            peak_memory_bytes,
-            denials,
-        },
     )
 }

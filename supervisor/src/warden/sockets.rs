@@ -7,6 +7,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use pinfold_policy::host::{Entry, Resolved};
+use pinfold_policy::network::MANAGER_PORTS;
 use pinfold_policy::posture::Network;
 use pinfold_policy::{EffectClass, OsText, Rule};
 use rustix::fs::{FileType, Mode, OFlags, ResolveFlags};
@@ -24,9 +25,6 @@ const MOST_WAITING: usize = 256;
 /// Sockets that libc and common libraries try unasked, and do without.
 const PROBED: [&str; 5] =
     ["/run/nscd", "/var/run/nscd", "/run/systemd/userdb", "/run/systemd/resolve", "/var/lib/sss"];
-
-/// Where Docker's daemon listens when it is offered over TCP.
-const MANAGER_PORTS: [u16; 2] = [2375, 2376];
 
 fn family(address: &[u8]) -> Option<i32> {
     Some(u16::from_ne_bytes(*address.first_chunk()?).into())

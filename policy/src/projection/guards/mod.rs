@@ -1,9 +1,10 @@
 //! The guards: small mounts that hide a path or keep it from changing.
 
+mod repository;
+
 use std::collections::{BTreeMap, VecDeque};
 use std::path::{Path, PathBuf};
 
-use super::git::{self, Members, Repository};
 use super::mounts::Layout;
 use super::{ProjectionError, Site, places};
 use crate::host::{Entry, Resolved};
@@ -167,133 +168,6 @@ impl Guards<'_> {
         Ok(())
     }
 
-    /// A `.git` folder stays writable but cannot be swapped; a `.git` file cannot change at all.
-    fn protect_dot_git(&mut self, checkout: &Path) -> Done {
-        let found = self.site.resolve(checkout.join(".git"));
-        if found.entry != Entry::Folder {
-            return self.protect(checkout.join(".git"), Rule::ProtectedPath);
-        }
-        if self.writable_root(&found.path).is_some() {
-            self.anchor(&found.path, Some(GuardKind::Pinned), Rule::ProtectedPath);
-        }
-        self.fix_route(&found, Rule::ProtectedPath)
-    }
-
-    fn protect_repository(&mut self, repository: &Repository) -> Done {
-        let (site, common) = (self.site, &repository.common_dir);
-        let no_commits = site.terms.denies(EffectClass::GitCommit);
-        self.protect_git_dir(common, &site.worktree.path)?;
-
-        let list = common.join("worktrees");
-        let mut linked = vec![repository.git_dir.clone()];
-        match repository.linked(site.files) {
-            _ if site.terms.denies(EffectClass::WorkspaceMutation) => {
-                self.protect(&list, EffectClass::WorkspaceMutation)?
-            }
-            Members::TooMany => self.protect(&list, Rule::ProtectedPath)?,
-            Members::Each(others) => linked.extend(others),
-        }
-        for git_dir in linked.iter().filter(|git_dir| *git_dir != common) {
-            for name in ["commondir", "gitdir", "config.worktree"] {
-                self.protect(git_dir.join(name), Rule::ProtectedPath)?;
-            }
-            if no_commits {
-                self.protect(git_dir.join("HEAD"), EffectClass::GitCommit)?;
-                self.protect_if_present(git_dir.join("reftable"), EffectClass::GitCommit)?;
-            }
-        }
-        if repository.git_dir != *common {
-            self.reopen(&repository.git_dir, &list, Rule::ProtectedPath);
-        }
-
-        let mut owners = vec![common, &repository.git_dir];
-        owners.dedup();
-        for owner in owners {
-            match repository.submodules(site.files, owner) {
-                Members::TooMany => self.protect(owner.join("modules"), Rule::ProtectedPath)?,
-                Members::Each(git_dirs) => {
-                    for git_dir in git_dirs {
-                        let checkout = git::worktree_of(site.files, &git_dir);
-                        self.protect_git_dir(&git_dir, checkout.as_ref().unwrap_or(&git_dir))?;
-                        // A tool can take it out of .gitmodules, but not out of this config.
-                        if let Some(checkout) =
-                            checkout.filter(|checkout| site.resolve(checkout.join(".git")).exists())
-                        {
-                            self.protect_dot_git(&checkout)?;
-                        }
-                    }
-                }
-            }
-        }
-        self.protect_submodule_entries()?;
-        if site.terms.denies(EffectClass::WorkspaceMutation) {
-            // The last two are where git looks for remotes that are not in its config.
-            for path in [
-                site.worktree.path.join(".gitmodules"),
-                common.join("remotes"),
-                common.join("branches"),
-            ] {
-                self.protect(path, EffectClass::WorkspaceMutation)?;
-            }
-        }
-        Ok(())
-    }
-
-    /// The `.git` entry of each submodule that is checked out.
-    fn protect_submodule_entries(&mut self) -> Done {
-        const MOST: usize = 512;
-        let mut checkouts = VecDeque::from([self.site.worktree.path.clone()]);
-        for _ in 0..MOST {
-            let Some(checkout) = checkouts.pop_front() else { break };
-            let list = self
-                .site
-                .files
-                .read(&self.site.resolve(checkout.join(".gitmodules")).path)
-                .unwrap_or_default();
-            for setting in
-                git::settings(&list).filter(|setting| setting.is("submodule", "path")).take(MOST)
-            {
-                let inner = self.site.resolve(checkout.join(setting.path())).path;
-                let dot_git = self.site.resolve(inner.join(".git"));
-                if inner != checkout
-                    && inner.starts_with(&checkout)
-                    && dot_git.entry != Entry::Absent
-                {
-                    self.protect_dot_git(&inner)?;
-                    if dot_git.entry == Entry::Folder {
-                        self.protect_git_dir(&dot_git.path, &inner)?;
-                    }
-                    checkouts.push_back(inner);
-                }
-            }
-        }
-        Ok(())
-    }
-
-    fn protect_git_dir(&mut self, git_dir: &Path, checkout: &Path) -> Done {
-        let site = self.site;
-        let fixed_remotes = site.terms.denies(EffectClass::WorkspaceMutation);
-        let config_rule =
-            if fixed_remotes { EffectClass::WorkspaceMutation.into() } else { Rule::ProtectedPath };
-        self.protect(git_dir.join("config"), config_rule)?;
-        for name in ["config.worktree", "hooks", "commondir"] {
-            self.protect(git_dir.join(name), Rule::ProtectedPath)?;
-        }
-        self.protect_link_targets(&git_dir.join("hooks"))?;
-
-        let has_remote = self.protect_named_in_config(git_dir, checkout)?;
-        if site.terms.denies(EffectClass::GitCommit) {
-            for name in ["HEAD", "refs", "packed-refs", "reftable", "info/grafts"] {
-                self.protect(git_dir.join(name), EffectClass::GitCommit)?;
-            }
-            let (refs, remotes) = (git_dir.join("refs"), git_dir.join("refs/remotes"));
-            if has_remote && matches!(site.files.entry(&remotes), Entry::Folder | Entry::Absent) {
-                self.reopen(&remotes, &refs, EffectClass::GitCommit.into());
-            }
-        }
-        Ok(())
-    }
-
     /// A hook or a setting is often a link to a file in the worktree.
     fn protect_link_targets(&mut self, folder: &Path) -> Done {
         let folder = self.site.resolve(folder).path;
@@ -302,61 +176,6 @@ impl Guards<'_> {
             self.protect(folder.join(name), Rule::ProtectedPath)?;
         }
         Ok(())
-    }
-
-    /// Protects the hooks, included files and remotes on disk that a config names. Says whether
-    /// it names any remote.
-    fn protect_named_in_config(
-        &mut self,
-        git_dir: &Path,
-        checkout: &Path,
-    ) -> Result<bool, ProjectionError> {
-        let site = self.site;
-        let from = |base: &Path, path: PathBuf| match path.strip_prefix("~") {
-            Ok(part) => site.in_home(part).unwrap_or_default(),
-            Err(_) => base.join(path),
-        };
-        let global =
-            [".gitconfig", ".config/git/config"].iter().filter_map(|file| site.in_home(file));
-        let mut files: VecDeque<PathBuf> =
-            global.chain([git_dir.join("config"), git_dir.join("config.worktree")]).collect();
-        let mut has_remote = false;
-        for _ in 0..16 {
-            let Some(file) = files.pop_front() else { break };
-            let text = site.files.read(&site.resolve(&file).path).unwrap_or_default();
-            for setting in git::settings(&text).take(4096) {
-                match (setting.section.as_str(), setting.key.as_str()) {
-                    ("core", "hookspath") if !setting.value.is_empty() => {
-                        let hooks = from(checkout, setting.path());
-                        if site.resolve(&hooks).path != checkout {
-                            self.protect(&hooks, Rule::ProtectedPath)?;
-                        }
-                    }
-                    ("include" | "includeif", "path") => {
-                        let included = from(file.parent().unwrap_or(git_dir), setting.path());
-                        self.protect(&included, Rule::ProtectedPath)?;
-                        files.push_back(included);
-                    }
-                    ("remote", "url" | "pushurl") => {
-                        has_remote = true;
-                        let url = setting.path();
-                        let on_disk = url.strip_prefix("file:").map_or_else(
-                            |_| from(checkout, url.clone()),
-                            |path| Path::new("/").join(path),
-                        );
-                        let remote = site.resolve(on_disk).path;
-                        if !site.terms.allows(EffectClass::GitPush)
-                            && !site.worktree.path.starts_with(&remote)
-                            && remote != git_dir
-                        {
-                            self.protect_if_present(remote, EffectClass::GitPush)?;
-                        }
-                    }
-                    _ => {}
-                }
-            }
-        }
-        Ok(has_remote)
     }
 
     /// Keeps `path` writable although `within` is not, unless something else covers it too.

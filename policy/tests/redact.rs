@@ -1,0 +1,45 @@
+//! What is taken out of arguments, and what is left.
+
+use pinfold_policy::Redactor;
+
+#[test]
+fn secrets_go() {
+    let mut redactor = Redactor::default();
+    redactor.learn("DEPLOY_KEY", "from-variable");
+    for (text, kept) in [
+        ("echo a-from-variable-b", "echo a-[redacted]-b"),
+        (
+            "git clone https://me:p/w@forge.test/r?x=1",
+            "git clone https://[redacted]@forge.test/r?[redacted]",
+        ),
+        (
+            "curl -u me:word -H 'Authorization: Basic abc' x",
+            "curl -u [redacted] -H 'Authorization: [redacted]' x",
+        ),
+        (
+            "API_KEY='a b' run --password word next",
+            "API_KEY=[redacted] run --password [redacted] next",
+        ),
+        ("use ghp_0123456789abcdefgh.", "use [redacted]"),
+    ] {
+        assert_eq!(redactor.text(text), kept);
+    }
+    assert_eq!(
+        redactor.arguments(["login", "--token", "word", "-v"]),
+        ["login", "--token", "[redacted]", "-v"]
+    );
+}
+
+#[test]
+fn ordinary_text_stays() {
+    let mut redactor = Redactor::default();
+    redactor.learn("KEYBOARD", "dvorak");
+    for text in [
+        "set dvorak",
+        "git push -u origin main",
+        "npm i https://mirror.test/@scope/name",
+        "grep -r token src/é",
+    ] {
+        assert_eq!(redactor.text(text), text);
+    }
+}
