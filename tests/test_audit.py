@@ -177,6 +177,7 @@ def test_ocsf_is_valid(busy):
     for event in events:
         name = schemas.lookup_class_name_from_uid(event["class_uid"])
         jsonschema.Draft202012Validator(schemas.get_class_schema(name, event["metadata"]["profiles"])).validate(event)
+    assert "unshare -U id" in [event.get("process", {}).get("cmd_line") for event in events]
     assert {event["class_uid"] for event in events} >= {1001, 1007, 4001, 4002}
     assert {(event["action_id"], event["disposition_id"]) for event in events if event["unmapped"]["kind"] == "denial"} == {(2, 2)}
 

@@ -168,3 +168,7 @@ def test_every_command_has_help_with_an_example(world):
 
 def test_cells_do_not_nest(world):
     assert world.run("pinfold", "run", "--", "true").refused("already inside a cell").denials == []
+
+
+def test_closed_standard_streams_are_harmless(world):
+    world.host("pinfold run -- sh -c 'cat; echo lost; touch ran' <&- >&- 2>&-; test -e ran; pinfold audit verify")

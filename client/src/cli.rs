@@ -1,7 +1,6 @@
 //! The command line.
 
 use std::path::PathBuf;
-use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{CommandFactory, Parser};
@@ -54,7 +53,7 @@ pub enum Command {
 }
 
 impl Command {
-    pub fn execute(self) -> Result<ExitCode> {
+    pub fn execute(self) -> Result<u8> {
         match self {
             Self::Run(args) => return args.execute(),
             Self::Posture(args) => return args.execute(),
@@ -71,7 +70,7 @@ impl Command {
             Self::Probe(args) => args.execute(),
             Self::Manual { folder } => write_manual(folder),
         }
-        .map(|()| ExitCode::SUCCESS)
+        .map(|()| 0)
     }
 }
 

@@ -1,6 +1,6 @@
 //! `pinfold doctor`: tries each thing that a cell needs, and says how to get what is missing.
 
-use std::process::{Command, ExitCode};
+use std::process::Command;
 
 use anyhow::{Result, bail};
 use nix::sched::{CloneFlags, unshare};
@@ -48,7 +48,7 @@ fn check(name: &'static str, found: Result<String>, lack: Status, fix: &str) -> 
 }
 
 impl Args {
-    pub fn execute(self) -> Result<ExitCode> {
+    pub fn execute(self) -> Result<u8> {
         let daemon = link::daemon_socket();
         // With a daemon, this process's own rights matter only to the embedded path.
         let own = if daemon.is_some() { Status::Warn } else { Status::Fail };
@@ -86,7 +86,7 @@ impl Args {
             });
             output::table(rows)?;
         }
-        Ok(ExitCode::from(u8::from(checks.iter().any(|check| check.status == Status::Fail))))
+        Ok(u8::from(checks.iter().any(|check| check.status == Status::Fail)))
     }
 }
 

@@ -15,14 +15,14 @@ mod serve;
 mod space;
 
 use std::os::unix::ffi::OsStrExt;
-use std::process::ExitCode;
 
 use clap::Parser;
 
 /// The exit status when Pinfold itself fails or refuses.
 const FAILED: u8 = 125;
 
-pub fn main() -> ExitCode {
+/// Returns the exit status.
+pub fn main() -> u8 {
     if std::env::args_os()
         .next()
         .is_some_and(|name| name.as_bytes() == pinfold_shim::NAME.to_bytes())
@@ -34,12 +34,12 @@ pub fn main() -> ExitCode {
         Ok(Err(error)) => error,
         Err(usage) => {
             _ = usage.print();
-            return ExitCode::from(if usage.use_stderr() { FAILED } else { 0 });
+            return if usage.use_stderr() { FAILED } else { 0 };
         }
     };
     if error.is::<output::Closed>() {
-        return ExitCode::from(128 + nix::sys::signal::Signal::SIGPIPE as u8);
+        return 128 + nix::sys::signal::Signal::SIGPIPE as u8;
     }
     output::remark(format_args!("{error:#}"));
-    ExitCode::from(FAILED)
+    FAILED
 }

@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::num::NonZeroU32;
 use std::path::PathBuf;
-use std::process::ExitCode;
 
 use anyhow::Result;
 use pinfold_client::protocol::{GetPosture, GetProfile, ModeProfile, SealedPosture};
@@ -97,7 +96,7 @@ pub struct Args {
 }
 
 impl Args {
-    pub fn execute(self) -> Result<ExitCode> {
+    pub fn execute(self) -> Result<u8> {
         link::with_client(self.choice.policy.clone(), |client| {
             let call = self.choice.into_call()?;
             let sealed = client.call(&call)?;
@@ -106,7 +105,7 @@ impl Args {
                 (false, true) => output::json(&sealed)?,
                 (false, false) => print(&sealed)?,
             }
-            Ok(ExitCode::SUCCESS)
+            Ok(0)
         })
     }
 }

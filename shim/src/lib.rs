@@ -20,7 +20,6 @@ pub mod syscalls;
 mod terminal;
 
 use std::os::fd::AsFd;
-use std::process::ExitCode;
 
 pub use filter::try_filter;
 pub use mounts::try_proc;
@@ -35,16 +34,16 @@ pub const NAME: &std::ffi::CStr = c"pinfold-shim";
 /// As its argument, has it make a network namespace while it waits for its plan.
 pub const ISOLATED: &std::ffi::CStr = c"isolated";
 
-pub fn main() -> ExitCode {
+pub fn main() -> u8 {
     match serve() {
-        Ok(()) => ExitCode::SUCCESS,
+        Ok(()) => 0,
         Err(error) => {
             _ = pinfold_wire::send(
                 rustix::stdio::stdin(),
                 &Notice::Broken(format!("{error:#}")),
                 &[],
             );
-            ExitCode::FAILURE
+            1
         }
     }
 }

@@ -5,7 +5,6 @@ mod describe;
 use std::io::IsTerminal;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
-use std::process::ExitCode;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
@@ -125,7 +124,7 @@ fn parse_time(text: &str) -> Result<i64, &'static str> {
 }
 
 impl Args {
-    pub fn execute(self) -> Result<ExitCode> {
+    pub fn execute(self) -> Result<u8> {
         link::with_client(None, |client| {
             match self.action {
                 Action::List(args) => args.list(client)?,
@@ -157,7 +156,7 @@ impl Args {
                     written.with_context(|| format!("cannot write {}", OsText::from(&out)))?;
                 }
             }
-            Ok(ExitCode::SUCCESS)
+            Ok(0)
         })
     }
 }
@@ -207,7 +206,7 @@ impl ListArgs {
     }
 }
 
-fn verify(client: &mut Client, query: Verify, json: bool) -> Result<ExitCode> {
+fn verify(client: &mut Client, query: Verify, json: bool) -> Result<u8> {
     let mut progress = Progress::new("Checked");
     let verdict = client.call_with(&query, |incoming| {
         incoming.body().map(|Checked { done, total }| progress.show(done, total))
@@ -226,7 +225,7 @@ fn verify(client: &mut Client, query: Verify, json: bool) -> Result<ExitCode> {
             output::table([["Head".into(), verdict.head], ["Key".into(), verdict.key]])?;
         }
     }
-    Ok(ExitCode::from(u8::from(verdict.fault.is_some())))
+    Ok(u8::from(verdict.fault.is_some()))
 }
 
 /// The cursor moves only after its events are out, so a crash repeats events and never loses one.

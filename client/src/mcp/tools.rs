@@ -3,7 +3,6 @@
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Read};
 use std::path::Path;
-use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail, ensure};
 use grep_regex::RegexMatcherBuilder;
@@ -38,7 +37,7 @@ fn arguments<T: DeserializeOwned>() -> Result<T> {
 }
 
 impl Args {
-    pub fn execute(self) -> ExitCode {
+    pub fn execute(self) -> u8 {
         let text = match self.tool {
             Builtin::ReadFile => arguments().and_then(read_file),
             Builtin::ListFiles => arguments().and_then(list_files),
@@ -51,7 +50,7 @@ impl Args {
         let written = text
             .and_then(|text| output::write(text.as_bytes()))
             .inspect_err(|error| eprintln!("{} {}: {error:#}", self.tool, self.subject));
-        ExitCode::from(u8::from(written.is_err()))
+        u8::from(written.is_err())
     }
 }
 

@@ -5,7 +5,7 @@ use std::net::TcpStream;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
-use std::process::{Command, ExitCode};
+use std::process::Command;
 use std::{env, fs};
 
 use nix::sched::{CloneFlags, unshare};
@@ -109,7 +109,7 @@ pub struct Args {
 
 impl Args {
     /// 0 if the effect happened, 1 if it did not.
-    pub fn execute(self) -> ExitCode {
+    pub fn execute(self) -> u8 {
         // Anywhere but in a fixture, these would do real harm.
         let done = match ALL
             .get(self.index)
@@ -118,8 +118,8 @@ impl Args {
         {
             Some(Action::Call(call)) => call(),
             Some(Action::Request(line)) => send(line),
-            None => return ExitCode::from(crate::FAILED),
+            None => return crate::FAILED,
         };
-        ExitCode::from(u8::from(done.is_err()))
+        u8::from(done.is_err())
     }
 }

@@ -3,7 +3,7 @@
 pub mod attempts;
 mod fixture;
 
-use std::process::{Command, ExitCode, Stdio};
+use std::process::{Command, Stdio};
 
 use anyhow::Result;
 use attempts::Attempt;
@@ -47,7 +47,7 @@ pub fn prove(
     call: &GetPosture,
     sealed: &SealedPosture,
     json: bool,
-) -> Result<ExitCode> {
+) -> Result<u8> {
     let posture = &sealed.posture;
     // What the mode denies is left to the mode, so that presets mean the same as in the real posture.
     let by_name = posture
@@ -99,7 +99,7 @@ pub fn prove(
             "The posture does NOT hold on this host."
         })?;
     }
-    Ok(ExitCode::from(u8::from(!holds)))
+    Ok(u8::from(!holds))
 }
 
 fn try_both(client: &mut Client, terms: &Run, posture: &Posture, index: usize) -> Result<Outcome> {

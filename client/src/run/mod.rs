@@ -1,5 +1,6 @@
 //! `pinfold run`: hands one program to the supervisor, and stands between it and the caller.
 
+mod pace;
 mod relay;
 mod report;
 mod signals;
@@ -9,11 +10,11 @@ use std::ffi::OsString;
 use std::io::Write;
 use std::os::fd::AsFd;
 use std::path::PathBuf;
-use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use nix::sys::signal::Signal;
+use pace::Pace;
 use pinfold_client::protocol::{
     Finished, Input, Output, Release, Report, Resize, Run, SendSignal, Waiting,
 };
@@ -70,7 +71,7 @@ fn parse_timeout(text: &str) -> Result<Duration, String> {
 }
 
 impl Args {
-    pub fn execute(mut self) -> Result<ExitCode> {
+    pub fn execute(mut self) -> Result<u8> {
         let policy = self.choice.policy.take();
         let umask = rustix::process::umask(rustix::fs::Mode::RWXG | rustix::fs::Mode::RWXO);
         rustix::process::umask(umask);
@@ -103,7 +104,7 @@ impl Args {
             _ = std::io::stderr()
                 .write_all(output::explain(&report.denials, &report.run).as_bytes());
         }
-        Ok(ExitCode::from(report.status() as u8))
+        Ok(report.status() as u8)
     }
 }
 
@@ -136,24 +137,29 @@ fn attend(client: &mut Client, mut call: Run) -> Result<Report> {
 
 impl Attendant<'_> {
     fn wait(&mut self) -> Result<Report> {
+        let mut pace = Pace::new();
         loop {
             let keys = self.screen.as_ref().map(Screen::keys);
             let mut fds = vec![
                 PollFd::new(&*self.client, PollFlags::IN),
                 PollFd::new(&self.signals, PollFlags::IN),
             ];
+            if let Some(pause) = pace.pause() {
+                _ = poll(&mut fds, Some(&pause));
+            }
             fds.extend(self.relays.iter().filter_map(Relay::awaited));
             fds.extend(keys.flatten().map(|keys| PollFd::from_borrowed_fd(keys, PollFlags::IN)));
             // Whether the keyboard is this run's to read can change without notice.
             let patience = keys.map(|_| Timespec { tv_sec: 0, tv_nsec: 200_000_000 });
             rustix::io::retry_on_intr(|| poll(&mut fds, patience.as_ref()))?;
             let ready: Vec<bool> = fds.iter().map(|fd| !fd.revents().is_empty()).collect();
-            let mut others = ready[2..].iter().copied();
+            let (mut others, mut moved) = (ready[2..].iter().copied(), 0);
             for relay in self.relays.iter_mut().filter(|relay| relay.awaited().is_some()) {
                 if others.next() == Some(true) {
-                    relay.step();
+                    moved += relay.step();
                 }
             }
+            pace.note(moved);
             if let Some((data, end)) =
                 self.screen.as_mut().filter(|_| others.next() == Some(true)).and_then(Screen::read)
             {

@@ -22,7 +22,8 @@ const OTHER: u32 = 99;
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Detail<'a> {
-    argv: Vec<Cow<'a, str>>,
+    #[serde(borrow)]
+    argv: Vec<&'a RawValue>,
     #[serde(borrow)]
     operation: Cow<'a, str>,
     #[serde(borrow)]
@@ -153,7 +154,14 @@ impl<'a> Origin<'a> {
                 )?;
                 detail.pid.map_or(Ok(()), |pid| write!(out, r#","pid":{pid}"#))?;
                 if !detail.argv.is_empty() {
-                    write!(out, r#","cmd_line":{}"#, Quoted(&detail.argv.join(" ")))?;
+                    // The words are escaped already, and lose only their quotes.
+                    out.push_str(r#","cmd_line":""#);
+                    let words = detail
+                        .argv
+                        .iter()
+                        .filter_map(|word| word.get().strip_prefix('"')?.strip_suffix('"'));
+                    out.extend(words.flat_map(|word| [" ", word]).skip(1));
+                    out.push('"');
                 }
                 out.push_str("},");
                 detail.exit_code.map_or(Ok(()), |code| write!(out, r#""exit_code":{code},"#))?;

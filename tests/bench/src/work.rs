@@ -42,8 +42,13 @@ pub fn jobs(rig: &Rig) -> Result<()> {
     let (unpack, unzip) = ("tar xf small.tar; rm -r small", "tar xzf usual.tgz; rm -r usual");
     heading(&["Work", "posture", "no sandbox, ms", "Pinfold, ms", "ratio", "target"]);
     for (name, script, terms, target) in [
-        ("search 50,000 files", search, "--mode=plan --preset=shell", 1.05),
-        ("search 50,000 files", search, "--mode=chat", 1.05),
+        (
+            "search 50,000 files, no match",
+            "! rg -c 'g4\\d+_7' large",
+            "--mode=plan --preset=shell",
+            1.05,
+        ),
+        ("search 50,000 files, 11,000 matches", search, "--mode=chat", 1.05),
         ("compile 30 C files", compile, "--mode=chat", 1.05),
         ("compile 30 C files", compile, "--deny=fileDelete", 1.05),
         ("unpack and remove 4,000 files of 12 kB, gzip", unzip, "--mode=chat", 1.5),
