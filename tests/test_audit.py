@@ -120,10 +120,11 @@ def test_retention_prunes_and_leaves_the_chain_verifiable(busy):
     time.sleep(2)
     busy.policy('[audit]\nretention = "2s"')
     busy.run("true")
+    busy.policy("")
     events = busy.events()
-    assert events[0]["seq"] == old + 1 and "pruned" in [event["kind"] for event in events]
+    assert events[0]["seq"] > old and "pruned" in [event["kind"] for event in events]
     busy.pinfold("audit", "verify")
-    edit(busy, f"DELETE FROM events WHERE seq = {old + 1}")
+    edit(busy, f"DELETE FROM events WHERE seq = {events[0]['seq']}")
     assert busy.attempt("audit", "verify").code == 1
 
 

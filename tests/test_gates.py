@@ -189,7 +189,7 @@ def test_a_cell_reaches_its_verbs_and_nothing_else(rpc, world):
 @pytest.fixture(params=["embedded", "daemon"])
 def forge(request, world):
     forge = world.mock(Forge(world))
-    route(world, {"forge.test": forge}, rest='[approvals]\ntimeout = "3s"')
+    route(world, {"forge.test": forge})
     if request.param == "daemon":
         world.serve()
     world.pinfold("space", "create", "work", "--ask", "gitPush")
@@ -210,7 +210,10 @@ def test_one_grant_lets_one_push_through(world, forge):
 
 def test_an_ask_follows_the_autonomy_level(world, forge):
     push = ["git", "push", "origin", "main:topic"]
-    assert "none came within 3s" in world.run(*push, space="work").denied("gitPush").err
+    route(world, {"forge.test": forge}, rest='[approvals]\ntimeout = "1s"')
+    if "PINFOLD_SOCKET" in world.env:
+        world.pinfold("policy", "reload")
+    assert "none came within 1s" in world.run(*push, space="work").denied("gitPush").err
     world.pinfold("space", "set-autonomy", "work", "proposeOnly")
     world.run(*push, space="work").denied("gitPush")
     world.pinfold("space", "set-autonomy", "work", "actFreely")

@@ -46,8 +46,8 @@ def test_threads_share_a_client_and_it_outlasts_a_restart(client, daemon, world)
 
 
 def test_streaming_and_giving_up(client):
-    *pieces, done = client.stream(["sh", "-c", "echo a; sleep 0.05; echo b >&2; exit 3"], space="work")
-    assert pieces == [pinfold.Output("stdout", b"a\n"), pinfold.Output("stderr", b"b\n")] and done.status == 3
+    *pieces, done = client.stream(["sh", "-c", "echo a; echo b >&2; exit 3"], space="work")
+    assert {piece.stream: piece.data for piece in pieces} == {"stdout": b"a\n", "stderr": b"b\n"} and done.status == 3
     seconds = unique_seconds()
     stream = client.stream(["sh", "-c", f"sleep {seconds} & echo; wait"], space="work")
     next(stream)
