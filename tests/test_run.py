@@ -172,3 +172,9 @@ def test_cells_do_not_nest(world):
 
 def test_closed_standard_streams_are_harmless(world):
     world.host("pinfold run -- sh -c 'cat; echo lost; touch ran' <&- >&- 2>&-; test -e ran; pinfold audit verify")
+
+
+@pytest.mark.parametrize("host", [("user", None)], indirect=True)
+def test_the_root_of_a_user_namespace_can_run_tools(world):
+    done = world.call(["unshare", "--map-root-user", "--mount", "pinfold", "run", "--mode=plan", "--", "touch", "x"])
+    assert done.code == 1 and "denied worktreeReadOnly" in done.err

@@ -23,7 +23,10 @@ pub fn become_caller(user: &Identity) -> Result<()> {
     // A supervisor that is not root serves only its own user, and cannot change groups.
     if Uid::effective().is_root() {
         let (uid, gid) = (Uid::from_raw(user.uid), Gid::from_raw(user.gid));
-        unistd::setgroups(&user.groups.iter().copied().map(Gid::from_raw).collect::<Vec<_>>())?;
+        let groups: Vec<Gid> = user.groups.iter().copied().map(Gid::from_raw).collect();
+        if unistd::getgroups()? != groups {
+            unistd::setgroups(&groups)?;
+        }
         unistd::setresgid(gid, gid, gid)?;
         thread::set_keep_capabilities(true)?;
         unistd::setresuid(uid, uid, uid)?;

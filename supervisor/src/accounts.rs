@@ -133,9 +133,11 @@ pub fn assume(user: &Identity, capabilities: CapabilitySet) -> io::Result<()> {
     if is_root() {
         thread::set_thread_res_uid(None, Uid::ROOT, None)?;
         use_capabilities(CapabilitySet::all())?;
-        thread::set_thread_groups(
-            &user.groups.iter().copied().map(Gid::from_raw).collect::<Vec<_>>(),
-        )?;
+        // The root of a user namespace may not be allowed to set groups at all.
+        let groups: Vec<Gid> = user.groups.iter().copied().map(Gid::from_raw).collect();
+        if rustix::process::getgroups()? != groups {
+            thread::set_thread_groups(&groups)?;
+        }
         thread::set_thread_res_gid(None, Gid::from_raw(user.gid), None)?;
         thread::set_thread_res_uid(None, Uid::from_raw(user.uid), None)?;
     }

@@ -31,7 +31,13 @@ pub enum ClientError {
     #[error(transparent)]
     Refused(#[from] Error),
     #[error("lost the supervisor: {0}")]
-    Io(#[from] io::Error),
+    Io(io::Error),
+}
+
+impl From<io::Error> for ClientError {
+    fn from(error: io::Error) -> Self {
+        Self::Io(error)
+    }
 }
 
 /// An answer, or a notification about a call in progress.
