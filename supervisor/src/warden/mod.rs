@@ -145,13 +145,10 @@ impl Warden {
         let Charge { posture, ledger, gateway, made, jobs, shared } = charge;
         let (host_proc, host_root) = (open_exact("/proc")?, open_exact("/")?);
         let mount_table = File::open(format!("/proc/{}/mountinfo", pid.as_raw_nonzero()))?;
-        let host_network = peers::Diagnostics::open().ok();
+        let is_isolated = posture.network != Network::Host;
+        let host_network = is_isolated.then(peers::Diagnostics::open).and_then(Result::ok);
         unshare(CloneFlags::CLONE_FS)?;
-        let network = if posture.network == Network::Host {
-            CloneFlags::empty()
-        } else {
-            CloneFlags::CLONE_NEWNET
-        };
+        let network = if is_isolated { CloneFlags::CLONE_NEWNET } else { CloneFlags::empty() };
         setns(&shim, CloneFlags::CLONE_NEWNS | network)?;
         rustix::process::fchdir(&host_proc)?;
         accounts::assume(&posture.user, CapabilitySet::SYS_PTRACE)?;

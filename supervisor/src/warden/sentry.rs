@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use pinfold_policy::posture::{Guard, GuardKind, Watched};
-use pinfold_policy::{Posture, Rule};
+use pinfold_policy::{OsText, Posture, Rule};
 use pinfold_shim::protocol::Tag;
 use rustix::fs::FileType;
 use rustix::io::Errno;
@@ -148,13 +148,11 @@ impl Warden {
 
     /// Whether making `path` could bring a watched name into being, or it lies in one.
     pub(super) fn is_watched(&self, path: &Path) -> bool {
-        let related = |a: &[u8], b: &[u8]| {
-            a.strip_prefix(b).is_some_and(|rest| matches!(rest.first(), None | Some(b'/')))
-        };
-        let path = path.as_os_str().as_encoded_bytes();
-        self.sentry.watched.iter().any(|watched| {
-            related(path, watched.path.as_bytes()) || related(watched.path.as_bytes(), path)
-        })
+        let own = OsText::from(path);
+        self.sentry
+            .watched
+            .iter()
+            .any(|watched| watched.path.holds(path) || own.holds(&watched.path))
     }
 
     /// Another call is about to make this name, so its appearing will show nothing about the calls that
