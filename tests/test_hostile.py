@@ -32,6 +32,8 @@ def test_a_report_cannot_be_forged_or_led_elsewhere(world):
     assert json.loads(world.read("report"))["denials"]
     world.attempt("run", "--report", "out/.gitconfig", "--", "true").refused("is a link")
     assert "[user]" in world.read(world.home / ".gitconfig")
+    world.pinfold("run", "--report", world.home / "report", "--", "true")
+    assert json.loads(world.read(world.home / "report"))["exit_code"] == 0
 
 
 def test_a_planted_git_file_does_not_open_the_folder_above(world):
@@ -43,6 +45,7 @@ def test_a_planted_git_file_does_not_open_the_folder_above(world):
 def test_the_worktree_cannot_become_its_own_git_directory(world):
     assert world.sh("cp -r .git/HEAD .git/objects .git/refs .; echo > .git/HEAD").rules == {"protectedPath"}
     assert not (world.repo / "HEAD").exists()
+    world.sh("echo > src/HEAD").clean()
 
 
 def test_a_new_repositorys_config_is_read_as_git_reads_it(world):
@@ -65,10 +68,12 @@ def test_a_submodule_stays_protected_without_its_entry(world):
     world.host("git clone -q . ../library; git -c protocol.file.allow=always submodule -q add ../library sub")
     world.sh(": > .gitmodules").clean()
     world.sh("echo evil > sub/.git").denied("protectedPath")
+    world.sh("echo fine > sub/file.txt").clean()
 
 
 def test_links_inside_guarded_folders_lead_to_guarded_files(world):
     secret, settings = world.write(world.home / "dotfiles/cloud", "hunter2"), world.write("shared/settings.json", "")
+    assert world.sh(f"cat {secret}; echo fine > {settings}").clean().out == "hunter2"
     world.host(f"mkdir ~/.aws .claude; ln -s {secret} ~/.aws/credentials; ln -s {settings} .claude")
     assert world.sh(f"cat {secret} || :; echo evil > {settings}").denied("protectedPath").out == ""
 
@@ -108,6 +113,9 @@ def test_a_failed_creation_does_not_make_the_users_file_removable(world, move):
     code = f'hold(lambda: libc.symlink(b"", b"x")); os.{move}("file.txt", "x"); time.sleep(0.1); os.remove("x")'
     world.py(HOLD + code, deny="fileDelete").denied("fileDelete")
     assert world.read("x") == "one\n"
+    world.host("rm -f file.txt; mv x file.txt")
+    world.py(HOLD + code).ok()
+    assert not (world.repo / "x").exists()
 
 
 @pytest.mark.parametrize("connections", [1, 40])
@@ -151,3 +159,41 @@ def test_stopping_a_space_ends_a_run_that_is_starting(daemon):
         except Refused as refused:
             assert "stopped" in str(refused) or "ended" in str(refused)
         assert not processes_with(seconds)
+
+
+def test_the_supervisor_opens_no_device_for_a_tool(world):
+    assert "Invalid argument" in world.py("import os; os.open('/dev/tty', os.O_TRUNC)").err
+    world.py("import os; os.open('file.txt', os.O_TRUNC)").clean()
+
+
+def test_a_planted_cache_tag_loses_no_file_and_the_posture_says_so(world):
+    world.sh("touch src/CACHEDIR.TAG; rm src/lib.txt", deny="fileDelete").clean()
+    assert [file.read_text() for file in world.repo.glob("src/.pinfold-kept/*")] == ["library\n"]
+    assert "CACHEDIR.TAG" in world.pinfold("posture", "--deny=fileDelete", "--json").json()["classes"]["fileDelete"]["gap"]
+
+
+def test_a_presets_state_never_lies_in_a_read_only_worktree(world):
+    go = {"mode": "plan", "preset": "claude-code"}
+    world.run("true", env={"XDG_STATE_HOME": str(world.repo / "state")}, **go).refused("lies in the worktree")
+    world.run("true", env={"XDG_STATE_HOME": str(world.home / "state")}, **go).clean()
+
+
+def test_what_an_agent_sends_is_bounded(daemon):
+    rpc = daemon.connect()
+    with pytest.raises(Refused, match="at most 32 options"):
+        rpc.verb("ask_user", question="Which?", options=["a"] * 33)
+    rpc.send("verb", space="work", name="ask_user", arguments={"question": "Which?", "options": ["a"] * 32})
+    assert len(rpc.call("approvals.list")["approvals"]) == 1
+    code = """
+import os, socket
+agent = socket.socket(socket.AF_UNIX); agent.connect(os.environ["PINFOLD_SOCKET"]); lines = agent.makefile()
+for padding in (2 << 20, 1 << 20):
+    agent.sendall(b'{"jsonrpc":"2.0","id":1,"method":"hello"}' + b" " * padding + b"\\n"); print(lines.readline(), end="")"""
+    over, within = map(json.loads, rpc.call("run", space="work", argv=[PYTHON, "-c", code])["stdout"].splitlines())
+    assert over["error"]["code"] == -32005 and within["result"]["bound_to"] == "work"
+
+
+def test_a_hint_brings_no_secret_into_the_trail(world):
+    world.sh("curl -s -H \"Host: $MY_TOKEN\" http://site.test/", deny="gitPush", env={"MY_TOKEN": "hunter2-secret"})
+    [denial] = world.events("denial")
+    assert '"[redacted]"' in denial["hint"] and "hunter2" not in json.dumps(world.events())

@@ -71,7 +71,11 @@ fn gaps(class: EffectClass, terms: &Terms, posture: &Posture) -> Vec<&'static st
             posture.seccomp.spawn && !helpers,
             "Any program may start, under all the cell's other rules.",
         ),
-        (&[FileDelete], writable, "Overwriting a file is still a write."),
+        (
+            &[FileDelete],
+            writable,
+            "Overwriting or moving a file is still a write, and in a folder with a CACHEDIR.TAG a removal becomes an unreported move.",
+        ),
         (
             &[GitCommit, WorkspaceMutation],
             writable,
