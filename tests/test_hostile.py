@@ -87,6 +87,26 @@ def test_a_login_made_during_a_run_is_soon_hidden(world):
     assert process.communicate(b"\n")[0] == b"seen\n"
 
 
+def test_a_reload_does_not_stop_the_hiding_of_new_logins(daemon, world):
+    script = "echo; read a; cat ~/.netrc ~/plain"
+    process = world.start([world.binary, "run", "--", "sh", "-c", script], stdin=-1)
+    process.stdout.readline()
+    world.policy('[effects]\ngitPush = "deny"')
+    world.pinfold("policy", "reload")
+    world.host("cd; echo hunter2 > .netrc; echo seen > plain; sleep 2")
+    assert process.communicate(b"\n")[0] == b"seen\n"
+
+
+@pytest.mark.parametrize("resolves", [True, False])
+def test_a_cell_ends_if_new_logins_cannot_be_looked_for(world, resolves):
+    process = world.start([world.binary, "run", "--", "sh", "-c", "echo; read a; echo alive"], stdin=-1)
+    process.stdout.readline()
+    change = "true" if resolves else f"mv {world.repo} {world.repo}.moved"
+    world.host(f"cd; {change}; echo hunter2 > .netrc; sleep 2")
+    out, err = process.communicate(b"\n")
+    assert (out == b"alive\n", b"no longer resolves" in err) == (resolves, not resolves), err
+
+
 HOLD = """
 import ctypes, os, threading, time
 libc = ctypes.CDLL(None)

@@ -38,12 +38,9 @@ impl Supervisor {
     async fn patrol(self: Arc<Self>) {
         loop {
             tokio::time::sleep(TICK).await;
-            let (cells, settings) = (self.pool.busy(), self.settings());
+            let cells = self.pool.busy();
             let visit = move || {
-                cells
-                    .iter()
-                    .filter_map(Weak::upgrade)
-                    .for_each(|cell| cell.hide_new_secrets(&settings))
+                cells.iter().filter_map(Weak::upgrade).for_each(|cell| cell.hide_new_secrets())
             };
             _ = tokio::task::spawn_blocking(visit).await;
         }

@@ -27,7 +27,7 @@ use crate::ledger::Ledger;
 use crate::line::Line;
 use crate::quota::Share;
 use crate::survey::Survey;
-use crate::{Settings, warden};
+use crate::warden;
 
 /// What a run hears from its cell.
 #[derive(Debug)]
@@ -180,9 +180,15 @@ impl Cell {
     }
 
     /// Hides the credential stores that the user has made since the cell's last run began.
-    pub fn hide_new_secrets(&self, settings: &Settings) {
+    /// Ends the cell if they cannot be looked for.
+    pub fn hide_new_secrets(&self) {
         let last = self.patrolled.lock().clone();
-        if let Some(survey) = last.again(settings) {
+        let newer = last.again().inspect_err(|error| {
+            let why = format!("its posture no longer resolves: {}", error.message);
+            self.ledger.tell_all(|| News::Lost(why.clone()));
+            self.kill();
+        });
+        if let Ok(Some(survey)) = newer {
             let is_store = |guard: &&Guard| {
                 guard.kind == GuardKind::Hidden && !survey.posture.worktree.holds(&guard.path)
             };

@@ -43,6 +43,7 @@ pub struct Survey {
     pub cell_key: String,
     witnesses: Vec<Witness>,
     question: Question,
+    settings: Arc<Settings>,
 }
 
 #[derive(Default)]
@@ -110,14 +111,13 @@ impl Surveys {
 }
 
 impl Survey {
-    /// A new survey, if the host has changed and the policy has not.
-    pub fn again(&self, settings: &Settings) -> Option<Self> {
-        let is_due = settings.policy.digest == self.question.policy
-            && !self.witnesses.iter().all(Witness::holds);
-        is_due.then(|| Self::take(&self.question, settings).ok())?
+    /// A new survey under the same policy, if the host has changed.
+    pub fn again(&self) -> Result<Option<Self>, Error> {
+        let is_due = !self.witnesses.iter().all(Witness::holds);
+        is_due.then(|| Self::take(&self.question, &self.settings)).transpose()
     }
 
-    fn take(question: &Question, settings: &Settings) -> Result<Self, Error> {
+    fn take(question: &Question, settings: &Arc<Settings>) -> Result<Self, Error> {
         let policy = settings.policy_for(&question.host.user);
         let terms = Terms::settle(&policy, question.space.as_ref(), &question.request)
             .map_err(|error| Code::INVALID_PARAMS.because(error))?;
@@ -142,6 +142,7 @@ impl Survey {
         let cell_key = format!("{} {anchors:?}", posture.cell_digest());
         Ok(Self {
             question: question.clone(),
+            settings: settings.clone(),
             witnesses: files.witnesses(began),
             posture: Arc::new(posture),
             json,
