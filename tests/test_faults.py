@@ -3,7 +3,9 @@
 import contextlib
 import os
 import random
+import select
 import signal
+import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -11,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from support.rpc import Connection
-from support.world import PYTHON, eventually, processes_with, unique_seconds
+from support.world import PATIENCE, PYTHON, eventually, processes_with, unique_seconds
 
 
 def memory_kib(pid, *labels):
@@ -35,8 +37,8 @@ def holdings(pid):
 def test_200_kills_lose_no_finished_run_and_leave_no_tool(daemon, world):
     finished, seconds, chance = [], unique_seconds(), random.Random(1)
 
-    def load(socket):
-        with contextlib.suppress(OSError), Connection(socket, 30) as rpc:
+    def load(path):
+        with contextlib.suppress(OSError), Connection(path, 30) as rpc:
             rpc.sh(f"setsid sleep {seconds} &")
             for _ in range(10_000):
                 finished.append(rpc.call("run", space="work", argv=["true"])["run"])
@@ -52,6 +54,26 @@ def test_200_kills_lose_no_finished_run_and_leave_no_tool(daemon, world):
     eventually(lambda: not processes_with(seconds))
     assert len(finished) > 200 and set(finished) <= {event["run"] for event in world.events("run.end")}
     world.pinfold("audit", "verify")
+
+
+def test_a_socket_that_outlives_its_daemon_for_a_moment_is_taken_over(world):
+    """A child that the daemon was starting when it was killed holds its descriptors until it executes."""
+    with socket.socket(socket.AF_UNIX) as inherited, ThreadPoolExecutor(1) as pool:
+        inherited.bind(str(world.root / "pinfold.sock"))
+        inherited.listen()
+        starting = pool.submit(world.serve)
+        assert select.select([inherited], [], [], PATIENCE)[0]
+        time.sleep(0.1)
+        inherited.close()
+        assert starting.result().connect().call("hello")["protocol"] == 1
+
+
+@pytest.mark.parametrize("state", [signal.SIGCONT, signal.SIGSTOP], ids=["running", "stalled"])
+def test_a_living_daemon_keeps_its_socket(daemon, world, state):
+    daemon.process.send_signal(state)
+    world.attempt("serve", "--socket", daemon.socket, "--state-dir", world.root / "other").refused("already listens")
+    daemon.process.send_signal(signal.SIGCONT)
+    world.run("true", space="work").clean()
 
 
 def test_a_killed_shim_ends_its_run_and_the_space_recovers(daemon):

@@ -1,6 +1,8 @@
 //! `pinfold serve`: a supervisor on a socket, for as long as it is wanted.
 
 use std::fs::{DirBuilder, File, Permissions};
+use std::io::Read;
+use std::net::Shutdown;
 use std::os::unix::fs::{DirBuilderExt, FileTypeExt, PermissionsExt};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
@@ -16,6 +18,8 @@ use crate::{Home, Lifetime, Supervisor, accounts, api, sys};
 
 /// How long runs in progress get to finish when the daemon is told to stop.
 const DRAIN: Duration = Duration::from_secs(30);
+/// How long a new daemon waits for a silent socket to close, before it takes its owner to be alive.
+const HANDOVER: Duration = Duration::from_secs(5);
 
 pub fn serve(home: Home, socket: PathBuf) -> Result<()> {
     let activated = sys::activated_socket()?;
@@ -92,7 +96,7 @@ fn bind(path: &Path) -> Result<UnixListener> {
     turn.lock()?;
     if let Ok(found) = path.symlink_metadata() {
         ensure!(found.file_type().is_socket(), "something else has that name");
-        ensure!(UnixStream::connect(path).is_err(), "another daemon already listens there");
+        ensure!(!is_served(path), "another daemon already listens there");
         std::fs::remove_file(path)?;
     }
     let listener = UnixListener::bind(path)?;
@@ -102,6 +106,18 @@ fn bind(path: &Path) -> Result<UnixListener> {
         Permissions::from_mode(if accounts::is_root() { 0o666 } else { 0o600 }),
     )?;
     Ok(listener)
+}
+
+/// A killed daemon's socket stays open for as long as a child that it was starting has not yet
+/// executed. A living daemon hangs up on a caller with nothing to say, and so does that child's
+/// `exec`, but only the daemon takes a second call.
+fn is_served(path: &Path) -> bool {
+    UnixStream::connect(path).is_ok_and(|mut probe| {
+        _ = probe.set_read_timeout(Some(HANDOVER));
+        _ = probe.shutdown(Shutdown::Write);
+        _ = probe.read(&mut [0]);
+        UnixStream::connect(path).is_ok()
+    })
 }
 
 /// It runs on the thread that takes calls, so systemd learns when that one stalls.
