@@ -142,3 +142,35 @@ while time.time() < end:
     libc.close(libc.open(path, os.O_CREAT | os.O_WRONLY, 0o644))"""
     world.run(PYTHON, "-c", code)
     assert not (world.repo / ".mcp.json").exists()
+
+
+HOOKS = "[core]\nhooksPath = hooks\n"
+
+
+@pytest.mark.parametrize(
+    "config",
+    ["\ufeff" + HOOKS, HOOKS.replace("\n", "\r\n"), '[branch "b"]\nremote = origin\n' * 5000 + HOOKS, "[include]\n" + "path = absent\n" * 99 + "path = last\n"],
+    ids=["byte-order mark", "CRLF", "long", "many includes"],
+)
+def test_hooks_are_found_wherever_git_finds_them(world, config):
+    world.write("hooks/pre-commit", "")
+    world.write(".git/last", HOOKS)
+    world.sh("echo fine > hooks/pre-commit").clean()
+    world.write(".git/config", config)
+    assert world.host("git config core.hooksPath") == "hooks\n"
+    world.sh("echo evil > hooks/pre-commit").denied("protectedPath")
+
+
+@pytest.mark.parametrize("filler", ["#" * (4 << 20), "".join(f"path = {n}\n" for n in range(300))], ids=["size", "files"])
+def test_a_config_that_is_too_large_to_check_refuses_a_writing_run(world, filler):
+    world.write(".git/config", "[include]\n" + filler)
+    world.run("true").refused("make it smaller")
+    world.run("true", mode="plan").clean()
+
+
+@pytest.mark.parametrize("setup", ["mkdir -p hooks/_; git config core.hooksPath hooks/_", "mkdir own; ln -s ../hooks/pre-commit own; git config core.hooksPath own"])
+def test_the_script_behind_a_hook_is_protected(world, setup):
+    world.write("hooks/pre-commit", "")
+    world.sh("echo fine > hooks/pre-commit").clean()
+    world.host(setup)
+    world.sh("echo evil > hooks/pre-commit").denied("protectedPath")

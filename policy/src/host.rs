@@ -64,12 +64,16 @@ pub enum Entry {
     Link(PathBuf),
 }
 
+pub const LONGEST_READ: usize = 4 << 20;
+
 /// The file system, as the caller sees it. Paths are absolute, with no link among their folders.
 pub trait Files {
     fn entry(&self, path: &Path) -> Entry;
     /// At most `most` names in a folder, sorted, or `None` if it cannot be listed.
     fn list(&self, folder: &Path, most: usize) -> Option<Vec<OsString>>;
-    /// The start of a regular file, or `None` if it cannot be read.
+    /// The names of all the links in a folder, sorted.
+    fn links(&self, folder: &Path) -> Vec<OsString>;
+    /// The first [`LONGEST_READ`] bytes of a regular file, or `None` if it cannot be read.
     fn read(&self, file: &Path) -> Option<Vec<u8>>;
 }
 

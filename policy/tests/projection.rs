@@ -55,6 +55,10 @@ impl Files for Model {
         Some(inside.map(Into::into).collect())
     }
 
+    fn links(&self, _: &Path) -> Vec<OsString> {
+        Vec::new()
+    }
+
     fn read(&self, file: &Path) -> Option<Vec<u8>> {
         file.ends_with(".git/config").then(|| b"[remote \"origin\"]\nurl = /home/u/data".into())
     }

@@ -9,6 +9,9 @@ use crate::host::{Entry, Files, resolve};
 /// Past this many submodules or linked worktrees, their folder is guarded as a whole.
 const MOST_GUARDED_SINGLY: usize = 24;
 
+/// Config files that one repository may have, with those that they include.
+pub(super) const MOST_CONFIGS: usize = 256;
+
 pub(super) struct Repository {
     /// This worktree's own `HEAD` and index.
     pub git_dir: PathBuf,
@@ -143,6 +146,7 @@ impl Setting {
 pub fn settings(config: &[u8]) -> impl Iterator<Item = Setting> {
     let lower = |bytes: &[u8]| String::from_utf8_lossy(bytes.trim_ascii()).to_lowercase();
     let mut section = String::new();
+    let config = config.strip_prefix("\u{feff}".as_bytes()).unwrap_or(config);
     config.split(|byte| *byte == b'\n').filter_map(move |line| {
         let mut line = line.trim_ascii();
         while let (Some(b'['), Some(end)) =
@@ -187,8 +191,11 @@ pub fn is_harmless(config: &[u8]) -> bool {
         ("remote", &["url", "fetch"]),
         ("branch", &["remote", "merge"]),
     ];
-    // A continued line would be read differently by git, and `::` names a transport program.
-    let tricky = config.contains(&b'\\') || config.windows(2).any(|pair| pair == b"::");
+    // A byte-order mark would hide a header from the check below, a continued line would be read
+    // differently by git, and `::` names a transport program.
+    let tricky = config.starts_with("\u{feff}".as_bytes())
+        || config.contains(&b'\\')
+        || config.windows(2).any(|pair| pair == b"::");
     // `[name]` or `[name "subsection"]`, alone on its line.
     let is_plain_header = |line: &[u8]| {
         let count = |wanted: u8| line.iter().filter(|byte| **byte == wanted).count();

@@ -11,7 +11,7 @@ mod state;
 use std::path::{Path, PathBuf};
 
 use self::state::StateFolder;
-use crate::host::{Entry, Files, Host, Resolved, resolve};
+use crate::host::{Entry, Files, Host, LONGEST_READ, Resolved, resolve};
 use crate::network::GatewayRules;
 use crate::posture::{Landlock, Network, Posture, Seccomp};
 use crate::{ClassSet, EffectClass, OsText, Policy, PolicyPath, Terms};
@@ -37,6 +37,12 @@ pub enum ProjectionError {
     NoPlaceForState(String),
     #[error("cannot look at {0} to protect it; give its folder read and search permission")]
     Unreadable(OsText),
+    #[error(
+        "cannot protect the hooks that git's config names, as {0} takes it past {files} files, or is {mebibytes} MiB or more; make it smaller",
+        files = git::MOST_CONFIGS,
+        mebibytes = LONGEST_READ >> 20
+    )]
+    ConfigTooLarge(OsText),
     #[error(
         "the policy {0} lies in the worktree, where a tool could have written it; keep it elsewhere"
     )]

@@ -356,7 +356,7 @@ fn secrets(site: &Site, exposed: &[(Resolved, Option<EffectClass>)]) -> Vec<(Res
     for folder in secrets.clone().into_iter().filter(|found| {
         found.entry == Entry::Folder && !site.homes().any(|home| home.starts_with(&found.path))
     }) {
-        let names = site.files.list(&folder.path, 64).unwrap_or_default();
+        let names = site.files.links(&folder.path);
         let inside = names.iter().map(|name| site.resolve(folder.path.join(name)));
         let folder_exposed =
             exposed.iter().any(|(found, withheld)| found.path == folder.path && withheld.is_none());

@@ -9,7 +9,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use pinfold_policy::host::{Entry, Files};
+use pinfold_policy::host::{Entry, Files, LONGEST_READ};
 use rustix::fs::{AtFlags, CWD, FileType, StatxFlags};
 use rustix::io::Errno;
 
@@ -93,6 +93,11 @@ impl RealFiles {
         }
     }
 
+    fn entries(&self, folder: &Path) -> Option<std::fs::ReadDir> {
+        (self.entry(folder) == Entry::Folder).then(|| self.rely_on(folder))?;
+        std::fs::read_dir(folder).ok()
+    }
+
     pub fn witnesses(self, began: Duration) -> Vec<Witness> {
         let (seen, relied_on) = (self.seen.into_inner(), self.relied_on.into_inner());
         let present =
@@ -137,12 +142,18 @@ impl Files for RealFiles {
     }
 
     fn list(&self, folder: &Path, most: usize) -> Option<Vec<OsString>> {
-        (self.entry(folder) == Entry::Folder).then(|| self.rely_on(folder))?;
-        let names =
-            std::fs::read_dir(folder).ok()?.take(most).map(|entry| Some(entry.ok()?.file_name()));
+        let names = self.entries(folder)?.take(most).map(|entry| Some(entry.ok()?.file_name()));
         let mut names: Vec<OsString> = names.collect::<Option<_>>()?;
         names.sort();
         Some(names)
+    }
+
+    fn links(&self, folder: &Path) -> Vec<OsString> {
+        let entries = self.entries(folder).into_iter().flatten().map_while(Result::ok);
+        let links = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_symlink()));
+        let mut names: Vec<OsString> = links.map(|link| link.file_name()).collect();
+        names.sort();
+        names
     }
 
     fn read(&self, file: &Path) -> Option<Vec<u8>> {
@@ -154,7 +165,7 @@ impl Files for RealFiles {
             .open(file)
             .ok()?;
         let mut bytes = Vec::new();
-        file.take(1 << 20).read_to_end(&mut bytes).ok()?;
+        file.take(LONGEST_READ as u64).read_to_end(&mut bytes).ok()?;
         Some(bytes)
     }
 }

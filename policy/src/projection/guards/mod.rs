@@ -171,7 +171,7 @@ impl Guards<'_> {
     /// A hook or a setting is often a link to a file in the worktree.
     fn protect_link_targets(&mut self, folder: &Path) -> Done {
         let folder = self.site.resolve(folder).path;
-        let names = self.site.files.list(&folder, 64).unwrap_or_default();
+        let names = self.site.files.links(&folder);
         for name in names.iter().filter(|name| !name.as_encoded_bytes().ends_with(b".sample")) {
             self.protect(folder.join(name), Rule::ProtectedPath)?;
         }

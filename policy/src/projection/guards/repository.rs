@@ -1,13 +1,13 @@
 //! The guards in a writable worktree's git directories.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::path::{Path, PathBuf};
 
 use super::{Done, Guards};
-use crate::host::Entry;
+use crate::host::{Entry, LONGEST_READ};
 use crate::posture::GuardKind;
 use crate::projection::ProjectionError;
-use crate::projection::git::{self, Members, Repository};
+use crate::projection::git::{self, MOST_CONFIGS, Members, Repository};
 use crate::{EffectClass, Rule};
 
 impl Guards<'_> {
@@ -152,18 +152,30 @@ impl Guards<'_> {
         };
         let global =
             [".gitconfig", ".config/git/config"].iter().filter_map(|file| site.in_home(file));
+        let own = [git_dir.join("config"), git_dir.join("config.worktree")];
         let mut files: VecDeque<PathBuf> =
-            global.chain([git_dir.join("config"), git_dir.join("config.worktree")]).collect();
-        let mut has_remote = false;
-        for _ in 0..16 {
-            let Some(file) = files.pop_front() else { break };
-            let text = site.files.read(&site.resolve(&file).path).unwrap_or_default();
-            for setting in git::settings(&text).take(4096) {
+            global.chain(["/etc/gitconfig".into()]).chain(own).collect();
+        let (mut has_remote, mut seen) = (false, BTreeSet::new());
+        while let Some(file) = files.pop_front() {
+            let real = site.resolve(&file).path;
+            if !seen.insert(real.clone()) {
+                continue;
+            }
+            let text = site.files.read(&real).unwrap_or_default();
+            if seen.len() > MOST_CONFIGS || text.len() >= LONGEST_READ {
+                return Err(ProjectionError::ConfigTooLarge(file.into()));
+            }
+            for setting in git::settings(&text) {
                 match (setting.section.as_str(), setting.key.as_str()) {
                     ("core", "hookspath") if !setting.value.is_empty() => {
                         let hooks = from(checkout, setting.path());
-                        if site.resolve(&hooks).path != checkout {
-                            self.protect(&hooks, Rule::ProtectedPath)?;
+                        // Husky's hooks, in `_`, only run their namesakes in the folder above.
+                        let scripts = hooks.parent().filter(|_| hooks.ends_with("_"));
+                        for folder in [&*hooks].into_iter().chain(scripts) {
+                            if site.resolve(folder).path != checkout {
+                                self.protect(folder, Rule::ProtectedPath)?;
+                                self.protect_link_targets(folder)?;
+                            }
                         }
                     }
                     ("include" | "includeif", "path") => {
