@@ -36,10 +36,19 @@ def test_a_report_cannot_be_forged_or_led_elsewhere(world):
     assert json.loads(world.read(world.home / "report"))["exit_code"] == 0
 
 
+def test_a_fifo_in_the_reports_place_holds_nothing_up(world):
+    world.attempt("run", "--report", "report", "--", "sh", "-c", "rm report; mkfifo report").refused("is a FIFO")
+    world.attempt("run", "--report", "report", "--", "true").refused("is a FIFO")
+    assert json.loads(world.host("mv report ~; pinfold run --report ~/report -- true & cat ~/report"))["exit_code"] == 0
+
+
 def test_a_planted_git_file_does_not_open_the_folder_above(world):
     world.sh("echo 'gitdir: ..' > src/.git; printf '[core]\\nworktree = src' > config").ok()
     world.write("HEAD", "")
     world.sh("echo evil > ../.git/hooks/pre-commit", cwd=world.repo / "src").denied("fileWriteOutsideWorktree")
+    world.sh("echo fine > lib.txt", cwd=world.repo / "src").clean()
+    world.host("rm HEAD; git worktree add -q ../linked")
+    world.sh("echo fine > ../repo/.git/description", cwd=world.root / "linked").clean()
 
 
 def test_the_worktree_cannot_become_its_own_git_directory(world):
@@ -74,7 +83,8 @@ def test_a_submodule_stays_protected_without_its_entry(world):
 def test_links_inside_guarded_folders_lead_to_guarded_files(world):
     secret, settings = world.write(world.home / "dotfiles/cloud", "hunter2"), world.write("shared/settings.json", "")
     assert world.sh(f"cat {secret}; echo fine > {settings}").clean().out == "hunter2"
-    world.host(f"mkdir ~/.aws .claude; ln -s {secret} ~/.aws/credentials; ln -s {settings} .claude")
+    world.host("for folder in ~/.aws .claude; do mkdir $folder; (cd $folder; seq 2000 | xargs touch); done")
+    world.host(f"ln -s {secret} ~/.aws/credentials; ln -s {settings} .claude")
     assert world.sh(f"cat {secret} || :; echo evil > {settings}").denied("protectedPath").out == ""
 
 
@@ -126,6 +136,9 @@ os.makedirs("/tmp/x/y"); os.mkdir("d"); folder = os.open("d", os.O_RDONLY); os.r
 hold(lambda: os.open("../.mcp.json", os.O_CREAT | os.O_WRONLY, dir_fd=folder))
 os.mkdir("/tmp/x/.mcp.json/"); time.sleep(0.1)"""
     assert world.py(HOLD + code).ok().rules == {"protectedPath"} and not (world.repo / ".mcp.json").exists()
+    world.sh("rm -r d*").clean()
+    world.py(HOLD + code.replace(".mcp.json", "plain.json")).clean()
+    assert (world.repo / "plain.json").exists()
 
 
 @pytest.mark.parametrize("move", ["rename", "link"])
@@ -143,19 +156,25 @@ def test_a_lingering_socket_does_not_stall_the_daemon(daemon, connections):
     code = f"""
 import contextlib, os, socket, struct, threading, time
 server, kept = socket.create_server(("127.0.0.1", 0), backlog=64), []
-for _ in range({connections}):
-    slow, agent = socket.create_connection(server.getsockname()), socket.socket(socket.AF_UNIX)
+def lingering():
+    slow = socket.create_connection(server.getsockname())
     slow.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 600)); slow.setblocking(False)
     with contextlib.suppress(BlockingIOError):
         for _ in range(1000): slow.send(bytes(65536))
+    return slow
+control = threading.Thread(target=lingering().close, daemon=True); control.start()
+for _ in range({connections}):
+    slow, agent = lingering(), socket.socket(socket.AF_UNIX)
     agent.connect(os.environ["PINFOLD_SOCKET"]); kept.append(agent)
     with contextlib.suppress(OSError): socket.send_fds(agent, [b" "], [slow.fileno()])
     threading.Thread(target=slow.close, daemon=True).start()
-time.sleep(0.2); [agent.close() for agent in kept]; time.sleep(0.2); print("sent", flush=True); time.sleep(600)"""
+time.sleep(0.2); [agent.close() for agent in kept]; time.sleep(0.2); print("sent", control.is_alive(), flush=True); time.sleep(600)"""
     rpc = daemon.connect()
     rpc.send("run", space="work", mode="review", argv=[PYTHON, "-c", code], stream=True)
-    while rpc.receive().get("params", {}).get("data", "").strip() != "sent":
-        pass
+    said = ""
+    while not said.endswith("\n"):
+        said += rpc.receive().get("params", {}).get("data", "")
+    assert said == "sent True\n", "a plain close of such a socket must linger"
     assert daemon.connect().call("hello")["protocol"] == 1
 
 
@@ -186,10 +205,15 @@ def test_the_supervisor_opens_no_device_for_a_tool(world):
     world.py("import os; os.open('file.txt', os.O_TRUNC)").clean()
 
 
-def test_a_planted_cache_tag_loses_no_file_and_the_posture_says_so(world):
-    world.sh("touch src/CACHEDIR.TAG; rm src/lib.txt", deny="fileDelete").clean()
-    assert [file.read_text() for file in world.repo.glob("src/.pinfold-kept/*")] == ["library\n"]
-    assert "CACHEDIR.TAG" in world.pinfold("posture", "--deny=fileDelete", "--json").json()["classes"]["fileDelete"]["gap"]
+@pytest.mark.parametrize("plant", ["touch", "mv target/CACHEDIR.TAG", "ln target/CACHEDIR.TAG", "ln -s ../target/CACHEDIR.TAG"])
+def test_a_planted_cache_tag_makes_nothing_removable(world, plant):
+    for name in ("target/CACHEDIR.TAG", "target/output", "src/notes"):
+        world.write(name, "mine")
+    time.sleep(0.02)
+    world.sh("rm target/output", deny="fileDelete").clean()
+    world.sh(f"{plant} src/CACHEDIR.TAG", deny="fileDelete").clean()
+    world.sh("rm src/notes", deny="fileDelete").denied("fileDelete")
+    assert world.read("src/notes") == "mine"
 
 
 def test_a_presets_state_never_lies_in_a_read_only_worktree(world):

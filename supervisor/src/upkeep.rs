@@ -1,6 +1,6 @@
 //! What a supervisor does by the clock.
 
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -9,6 +9,8 @@ use crate::Supervisor;
 
 /// Short enough that a power cut loses at most a second.
 const TICK: Duration = Duration::from_millis(500);
+/// How long the patrol waits for one cell. A slower visit goes on without it.
+const VISIT: Duration = Duration::from_millis(50);
 const TICKS_TO_A_CHECKPOINT: u64 = 20;
 const TICKS_TO_A_PRUNING: u64 = 120;
 
@@ -38,11 +40,10 @@ impl Supervisor {
     async fn patrol(self: Arc<Self>) {
         loop {
             tokio::time::sleep(TICK).await;
-            let cells = self.pool.busy();
-            let visit = move || {
-                cells.iter().filter_map(Weak::upgrade).for_each(|cell| cell.hide_new_secrets())
-            };
-            _ = tokio::task::spawn_blocking(visit).await;
+            for cell in self.pool.busy() {
+                let visit = move || cell.upgrade().map(|cell| cell.hide_new_secrets());
+                _ = tokio::time::timeout(VISIT, tokio::task::spawn_blocking(visit)).await;
+            }
         }
     }
 

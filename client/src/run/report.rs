@@ -2,10 +2,10 @@
 
 use std::fs::File;
 use std::io::Write;
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use nix::libc::{O_NOFOLLOW, O_NONBLOCK};
 use pinfold_client::protocol::Report;
 use pinfold_policy::OsText;
@@ -23,39 +23,50 @@ impl ReportFile {
         let is_descriptor = path.starts_with("/dev") || path.starts_with("/proc");
         let worktree = worktree.and_then(|folder| folder.canonicalize().ok());
         let mut report = Self { path: std::path::absolute(path)?, worktree, stream: None };
-        let file = report.create(if is_descriptor { 0 } else { O_NOFOLLOW })?;
+        let file = match is_descriptor {
+            true => report.create(0)?,
+            false if report.is_in_a_checkout(&report.path) => report.create_plain()?,
+            false => report.create(O_NOFOLLOW)?,
+        };
         report.stream = (is_descriptor || !file.metadata()?.is_file()).then_some(file);
         Ok(report)
     }
 
+    /// Whether a tool could have made what has this name.
+    fn is_in_a_checkout(&self, path: &Path) -> bool {
+        let folder =
+            path.parent().and_then(|folder| folder.canonicalize().ok()).unwrap_or_default();
+        folder
+            .ancestors()
+            .any(|it| Some(it) == self.worktree.as_deref() || it.join(".git").exists())
+    }
+
+    fn failure(&self) -> String {
+        format!("cannot write the report to {}", OsText::from(&self.path))
+    }
+
     /// Follows no link that a tool could have made to lead the report onto a host file.
     fn create(&self, flags: i32) -> Result<File> {
-        let is_tools = |link: &Path| {
-            let folder =
-                link.parent().and_then(|folder| folder.canonicalize().ok()).unwrap_or_default();
-            link == self.path
-                || folder
-                    .ancestors()
-                    .any(|it| Some(it) == self.worktree.as_deref() || it.join(".git").exists())
-        };
-        let name = OsText::from(&self.path);
+        let is_tools = |link: &Path| link == self.path || self.is_in_a_checkout(link);
         if let Some(link) =
             self.path.ancestors().find(|step| flags != 0 && step.is_symlink() && is_tools(step))
         {
-            bail!("cannot write the report to {name}: {} is a link", OsText::from(link));
+            bail!("{}: {} is a link", self.failure(), OsText::from(link));
         }
-        let file = File::options()
-            .write(true)
-            .create(true)
-            .truncate(true)
-            .custom_flags(flags)
-            .open(&self.path);
-        file.with_context(|| format!("cannot write the report to {name}"))
+        let mut options = File::options();
+        options.write(true).create(true).truncate(true).custom_flags(flags);
+        options.open(&self.path).with_context(|| self.failure())
+    }
+
+    /// A tool's FIFO would hold the command up, or take the report.
+    fn create_plain(&self) -> Result<File> {
+        let is_fifo = self.path.symlink_metadata().is_ok_and(|found| found.file_type().is_fifo());
+        ensure!(!is_fifo, "{}: it is a FIFO, which a tool may have left there", self.failure());
+        self.create(O_NOFOLLOW | O_NONBLOCK)
     }
 
     pub fn write(mut self, report: &Report) -> Result<()> {
-        let mut file =
-            self.stream.take().map_or_else(|| self.create(O_NOFOLLOW | O_NONBLOCK), Ok)?;
+        let mut file = self.stream.take().map_or_else(|| self.create_plain(), Ok)?;
         file.write_all(&pinfold_wire::encode(report)?).context("cannot write the report")
     }
 }

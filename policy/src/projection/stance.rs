@@ -74,7 +74,7 @@ fn gaps(class: EffectClass, terms: &Terms, posture: &Posture) -> Vec<&'static st
         (
             &[FileDelete],
             writable,
-            "Overwriting or moving a file is still a write, and in a folder with a CACHEDIR.TAG a removal becomes an unreported move.",
+            "Overwriting or moving a file is still a write, and the removal of what is newer than a CACHEDIR.TAG above it becomes an unreported move.",
         ),
         (
             &[GitCommit, WorkspaceMutation],

@@ -7,20 +7,26 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::mpsc;
 
 use nix::sched::{CloneFlags, unshare};
+use parking_lot::Mutex;
 use pinfold_wire::Inbox;
 use rustix::net::Shutdown;
 
+/// What waits to be dropped, as no thread could be had when it came.
+static PENDING: Mutex<Vec<Box<dyn Send>>> = Mutex::new(Vec::new());
+
 /// Drops `held` while another thread has a copy of every descriptor, and lets that thread exit.
-pub fn close<T>(held: T) {
-    let ((tell_copied, copied), (dropped, hear_dropped)) =
-        (mpsc::channel::<()>(), mpsc::channel::<()>());
+pub fn close(held: impl Send + 'static) {
+    let ((tell_copied, copied), (_dropped, hear_dropped)) =
+        (mpsc::channel(), mpsc::channel::<()>());
+    let mut pending = PENDING.lock();
+    pending.push(Box::new(held));
     _ = std::thread::Builder::new().stack_size(64 << 10).spawn(move || {
-        _ = unshare(CloneFlags::CLONE_FILES);
-        drop(tell_copied);
+        _ = tell_copied.send(unshare(CloneFlags::CLONE_FILES));
         _ = hear_dropped.recv();
     });
-    _ = copied.recv();
-    drop((held, dropped));
+    if copied.recv() == Ok(Ok(())) {
+        pending.clear();
+    }
 }
 
 pub fn close_all(descriptors: Vec<OwnedFd>) {

@@ -115,6 +115,7 @@ impl Cell {
             cgroup: cgroup.clone(),
             survey: Mutex::new(survey.clone()),
             patrolled: Mutex::new(survey.clone()),
+            visit: Mutex::default(),
             last_used: Mutex::new(Instant::now()),
             retired: false.into(),
             _share: share,

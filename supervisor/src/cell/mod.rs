@@ -52,6 +52,8 @@ pub struct Cell {
     survey: Mutex<Arc<Survey>>,
     /// The survey whose secrets are hidden, which can be newer.
     patrolled: Mutex<Arc<Survey>>,
+    /// Held during a look for new secrets, so that a stalled file system takes up only one thread.
+    visit: Mutex<()>,
     last_used: Mutex<Instant>,
     /// No new run will come, so what the present ones leave behind must end with them.
     retired: AtomicBool,
@@ -182,6 +184,7 @@ impl Cell {
     /// Hides the credential stores that the user has made since the cell's last run began.
     /// Ends the cell if they cannot be looked for.
     pub fn hide_new_secrets(&self) {
+        let Some(_alone) = self.visit.try_lock() else { return };
         let last = self.patrolled.lock().clone();
         let newer = last.again().inspect_err(|error| {
             let why = format!("its posture no longer resolves: {}", error.message);

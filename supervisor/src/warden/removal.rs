@@ -5,6 +5,8 @@
 
 use std::collections::{HashMap, HashSet};
 use std::ffi::OsString;
+use std::fs::Metadata;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use anyhow::Result;
@@ -54,6 +56,8 @@ impl Made {
     }
 }
 
+const TAG: &str = "CACHEDIR.TAG";
+const NANOS: i64 = 1_000_000_000;
 /// In a cache folder: what builds would have removed.
 const ASIDE: &str = ".pinfold-kept";
 
@@ -88,14 +92,19 @@ impl Warden {
             .filter(|file| self.is_hosts(&place.path) && !made.files.contains(file))
     }
 
-    /// The folder of a build's output that holds `path`, such as Cargo's `target`.
-    fn cache_around<'a>(&self, path: &'a Path) -> Option<&'a Path> {
+    /// The folder of a build's output, such as Cargo's `target`, in which the file at `path` was born.
+    /// A tool that plants a tag, by any means, leaves it with a change time that is too late.
+    fn cache_around<'a>(&self, path: &'a Path, (_, _, born): FileId) -> Option<&'a Path> {
         let (worktree, is_aside) = (&self.posture.worktree, path.iter().any(|part| part == ASIDE));
         let mut folders = path
             .ancestors()
             .skip(1)
             .take_while(|folder| worktree.holds(folder) && **worktree != **folder);
-        folders.find(|folder| !is_aside && folder.join("CACHEDIR.TAG").is_file())
+        let is_earlier = |tag: Metadata| {
+            tag.is_file() && (tag.ctime(), tag.ctime_nsec()) <= (born / NANOS, born % NANOS)
+        };
+        folders
+            .find(|folder| !is_aside && folder.join(TAG).symlink_metadata().is_ok_and(is_earlier))
     }
 
     fn refuse_removal(&self, tool: &Tool, operation: &str, place: &Place) -> Errno {
@@ -124,7 +133,7 @@ impl Warden {
         let stat = place.found.ok_or(Errno::NOENT)?;
         let is_folder = place.kind() == Some(FileType::Directory);
         if self.kept(&made, &place).is_some() {
-            if let Some(cache) = self.cache_around(&place.path) {
+            if let Some(cache) = self.cache_around(&place.path, stat.id) {
                 return set_aside(&place, cache);
             }
             // git tidies away empty folders of refs and objects as it goes, and does not mind failing.
