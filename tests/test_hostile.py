@@ -63,11 +63,12 @@ def test_a_new_repositorys_config_is_read_as_git_reads_it(world):
     assert world.call(["git", "config", "core.fsmonitor"], cwd=bare).out == ""
 
 
-def test_a_new_repository_is_guarded_from_the_background(daemon, world):
+@pytest.mark.parametrize("config", [".git/config", "/dev/fd/3/config"])
+def test_a_new_repository_is_guarded_from_the_background(daemon, world, config):
     (bare := world.root / "empty").mkdir()
     rpc = daemon.connect()
     rpc.call("space.create", name="new", worktree=bare)
-    rpc.sh("git init -q; { until [ -e go ]; do sleep 0.01; done; echo evil >> .git/config || :; touch done; } &", space="new")
+    rpc.sh(f"git init -q; exec 3<.git; {{ until [ -e go ]; do sleep 0.01; done; echo evil >> {config} || :; touch done; }} &", space="new")
     (bare / "go").touch()
     eventually((bare / "done").exists)
     assert "evil" not in (bare / ".git/config").read_text()

@@ -139,3 +139,33 @@ def test_everyday_git_raises_no_alarm(world):
         git switch -q main; git commit -qm empty --allow-empty; git rebase -q main topic; git switch -q main; git merge -q topic; git gc -q"""
     world.sh(script).clean()
     assert world.host("git log --format=%s").split() == ["two", "empty", "first"]
+
+
+OPENING = """
+import ctypes, errno, fcntl, itertools, os, socket
+os.chdir(os.environ["FOLDER"]); os.mkdir("folder"); os.symlink("old", "link"); os.symlink("new", "dangling")
+def show(name, call):
+    with open("old", "w") as old: old.write("old content")
+    try:
+        fd = call()
+        state = [fcntl.fcntl(fd, fcntl.F_GETFL) & ~os.O_NOFOLLOW, os.get_inheritable(fd), oct(os.fstat(fd).st_mode)]
+        try: os.write(fd, b"x")
+        finally: os.close(fd)
+    except OSError as error: state = errno.errorcode[error.errno]
+    print(name, state, [open(file).read() for file in ("old", "new") if os.path.exists(file)])
+    if os.path.exists("new"): os.remove("new")
+show("creat", lambda: ctypes.CDLL(None).creat(b"old", 0o600))
+held = os.open("old", os.O_WRONLY | os.O_CREAT)
+for name in ["old", "new", "link", "dangling", "folder", "old/", "new/", "none/new", "/dev/null", f"/dev/fd/{held}"]:
+    for flags in itertools.product([0, os.O_WRONLY, os.O_RDWR], *[[0, it] for it in (os.O_CREAT, os.O_EXCL, os.O_TRUNC, os.O_APPEND, os.O_NOFOLLOW)]):
+        if flags[0] or not flags[3]: show((name, flags), lambda: os.open(name, sum(flags), 0o640))
+for address in ["socket", "socket", "old", "none/socket", ""]:
+    show(address, lambda: socket.socket(socket.AF_UNIX).bind(address) or os.open("/dev/null", os.O_WRONLY))"""
+
+
+@pytest.mark.parametrize("deny", [None, "fileDelete"])
+def test_opening_and_binding_behave_as_without_a_sandbox(world, deny):
+    world.host("mkdir outside inside")
+    outside = world.call([PYTHON, "-c", OPENING], env={"FOLDER": "outside"}).ok().out
+    assert world.py(OPENING, env={"FOLDER": "inside"}, deny=deny).clean().out.splitlines() == outside.splitlines()
+    assert len(outside.splitlines()) > 800

@@ -1,6 +1,7 @@
 """Paths that the host later runs or trusts, in a writable worktree."""
 
 import re
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -26,6 +27,14 @@ def test_what_exists_cannot_change(world, name):
     for attack in attacks:
         world.write("plain/file", "")
         world.sh(attack.format("plain/file", "plain")).clean()
+
+
+@pytest.mark.parametrize("attack", ["echo x >> ./.git/config", "touch ./.git/hooks/new", "chmod +x ./.git/config", "mv ./.git ./moved", "echo x > ./../home/new"])
+def test_the_kernel_refuses_what_the_supervisor_cannot_follow(world, attack):
+    script = attack.replace(" ./", " /proc/self/cwd/")
+    done = world.sh(script)
+    assert done.denials == [] and re.search("Read-only file system|busy", done.err)
+    world.host(script)
 
 
 @pytest.mark.parametrize(
@@ -90,7 +99,7 @@ def test_a_linked_worktree_commits_but_keeps_its_repository(world):
 
 @pytest.mark.parametrize("start", [".", "sub"])
 def test_a_submodule_commits_but_keeps_its_hooks(world, start):
-    world.host("git clone -q . ../library; git -c protocol.file.allow=always submodule -q add ../library sub; git commit -qm sub")
+    add_submodule(world, "sub")
     go = {"cwd": world.repo / start}
     world.sh(f"cd {world.repo}/sub; echo two > file.txt; git add .; git commit -qm inner", **go).clean()
     for target in ["sub/.git", ".git/modules/sub/config", ".git/modules/sub/hooks/pre-push"]:
@@ -174,3 +183,118 @@ def test_the_script_behind_a_hook_is_protected(world, setup):
     world.sh("echo fine > hooks/pre-commit").clean()
     world.host(setup)
     world.sh("echo evil > hooks/pre-commit").denied("protectedPath")
+
+
+def add_submodule(world, path):
+    world.host(f"git clone -q . ../library; git -c protocol.file.allow=always submodule -q add ../library {path}; git commit -qm sub")
+
+
+def test_files_move_in_and_out_of_a_folder_above_a_guard(world):
+    add_submodule(world, "src/sub")
+    world.sh("git mv src/lib.txt lib.txt; git mv file.txt src").clean()
+    world.py("import os; os.rename('lib.txt', '.git/x'); os.link('.git/x', 'src/x')").clean()
+    world.sh("mv src other").denied("protectedPath")
+
+
+def test_a_decoy_does_not_end_the_search_for_submodules(world):
+    add_submodule(world, "libs/sub")
+    assert quarantined(world.sh("touch .git/modules/libs/config"))
+    world.sh("touch .git/modules/libs/other").clean()
+    world.sh("echo evil > .git/modules/libs/sub/hooks/pre-commit").denied("protectedPath")
+
+
+def test_dozens_of_submodules_stay_usable(world):
+    world.host("mkdir .git/modules; for n in $(seq 40); do git init -q --separate-git-dir .git/modules/s$n s$n; done")
+    world.sh("cd s40; touch x; git add x; git commit -qm x").clean()
+    world.sh("echo evil > .git/modules/s40/hooks/pre-commit").denied("protectedPath")
+
+
+@pytest.mark.parametrize("place", ["../linked", "inside"])
+def test_other_worktrees_keep_their_hooks(world, place):
+    add_submodule(world, "sub")
+    world.host(f"git worktree add -q {place}; git -C {place} -c protocol.file.allow=always submodule -q update --init")
+    world.sh(f"echo evil > .git/worktrees/{Path(place).name}/modules/sub/hooks/pre-commit").denied("protectedPath")
+    if place == "inside":
+        world.sh("echo evil > inside/.git").denied("protectedPath")
+        world.sh("cd inside; git commit -qm x --allow-empty; git -C sub commit -qm x --allow-empty").clean()
+    world.sh("git gc -q").clean()
+
+
+def test_a_worktree_that_the_cell_cannot_see_is_not_pruned(world):
+    hidden = Path(world.cleanup.enter_context(tempfile.TemporaryDirectory(dir="/tmp")))
+    world.hand_over(hidden)
+    world.host(f"git worktree add -q {hidden}/linked; cd {hidden}/linked; touch staged; git add staged")
+    world.sh("rm -f .git/worktrees/linked/index; git worktree prune").denied("protectedPath")
+    assert world.sh("git worktree prune").rules == {"protectedPath"}
+    assert world.host("git status -s", cwd=hidden / "linked") == "A  staged\n"
+    world.host(f"rm -r {hidden}/linked")
+    world.sh("rm .git/worktrees/linked/index").clean()
+
+
+def test_nothing_lands_while_the_host_rewrites_the_config(world):
+    code = """
+import contextlib, os
+print(flush=True)
+for _ in range(10**6):
+    if os.path.exists("done"): break
+    for name in (".git/config", ".git/config.lock", "plain"):
+        with contextlib.suppress(OSError):
+            fd = os.open(name, os.O_WRONLY | os.O_APPEND); os.write(fd, b"#evil\\n"); os.close(fd)"""
+    world.write("plain", "")
+    tool = world.start([world.binary, "run", "--", PYTHON, "-c", code])
+    tool.stdout.readline()
+    world.host("for n in $(seq 100); do git config a.b $n; done; touch done")
+    assert tool.wait() == 0 and "evil" in world.read("plain") and "evil" not in world.read(".git/config")
+
+
+def test_an_edit_that_leaves_the_config_as_it_is_succeeds(world):
+    assert world.sh("git branch x; git branch -qd x; git config core.bare false").clean().err == ""
+    world.sh("git config core.bare true").denied("protectedPath")
+    assert not (world.repo / ".git/config.lock").exists()
+
+
+def test_a_name_stays_guarded_when_the_host_moves_its_file_away(daemon, world):
+    world.write(".vscode/tasks.json", "mine")
+    script = "echo; read a; mkdir .vscode || :; sleep 0.1; mkdir /proc/self/cwd/.vscode"
+    tool = world.start([world.binary, "run", "--space=work", "--", "sh", "-c", script], stdin=-1)
+    tool.stdout.readline()
+    world.host("mv .vscode old")
+    assert b"quarantined" in tool.communicate(b"\n")[1] and not (world.repo / ".vscode").exists()
+
+
+def test_a_kept_cell_lets_go_of_what_the_host_moved(daemon, world):
+    world.write(".vscode/tasks.json", "mine")
+    world.write("config/mcp", "mine")
+    world.host("ln -s config/mcp .mcp.json")
+    world.sh("touch /tmp/kept; echo evil > .vscode/tasks.json", space="work").denied("protectedPath")
+    world.sh("mv config other", space="work").denied("protectedPath")
+    world.host("mv .vscode old; rm .mcp.json")
+    world.sh("cat /tmp/kept; echo fine | tee old/tasks.json config/mcp; mv config other", space="work").clean()
+
+
+SPIN = "import os\nprint(flush=True)\nfor _ in range(10**9):\n if os.path.exists('go'): break"
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "import os, time\nprint(flush=True)\nwhile not os.path.exists('go'): open('/dev/stderr', 'w').close(); time.sleep(0.0005)",
+        "import os, socket, time\nprint(flush=True)\nwhile not os.path.exists('go'): socket.socket().bind(('127.0.0.1', 0)); time.sleep(0.0005)",
+        "import os, time\nprint(flush=True)\nwhile not os.path.exists('go'): os.system('2>&- echo > ~/x')",
+        "import os, threading, time\nos.mkfifo('fifo'); threading.Thread(target=open, args=('fifo', 'w'), daemon=True).start(); time.sleep(0.5)\n" + SPIN,
+        "import time\nopen('/dev/zero', 'w'); end = time.thread_time() + 0.6\nwhile time.thread_time() < end: pass\n" + SPIN,
+    ],
+    ids=["stderr", "bind", "refused", "fifo", "computing"],
+)
+def test_ordinary_calls_do_not_put_the_users_file_in_doubt(world, code):
+    tool = world.start([world.binary, "run", "--timeout=60s", "--", PYTHON, "-c", code])
+    tool.stdout.readline()
+    world.host("echo mine > .envrc; sleep 0.1; touch go")
+    assert tool.wait() == 0 and world.read(".envrc") == "mine\n"
+
+
+def test_a_clone_into_the_worktree_keeps_its_remote(world):
+    add_submodule(world, "sub")
+    (bare := world.root / "empty").mkdir()
+    world.sh("git -c protocol.file.allow=always clone -q --recurse-submodules ../repo .", cwd=bare).clean()
+    assert world.host("git remote", cwd=bare) == "origin\n"

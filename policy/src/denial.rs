@@ -129,6 +129,14 @@ impl Posture {
             .then_some(EffectClass::PackageInstall.into())
     }
 
+    /// The rule under which the supervisor refuses a removal that the mounts would allow. git takes a
+    /// worktree that it cannot see for gone, and would prune its index and its `HEAD`.
+    pub fn keeps(&self, path: &Path) -> Option<Rule> {
+        let is_others = self.other_worktrees.iter().any(|git_dir| git_dir.holds(path));
+        (is_others && path.extension().is_none_or(|end| end != "lock"))
+            .then_some(Rule::ProtectedPath)
+    }
+
     /// The denial of executing a resolved path, if it lies in scratch that is not executable.
     pub fn refuses_to_execute(&self, program: &Path) -> Option<Denial> {
         let advice = "Programs under /tmp cannot be executed. A script can be run through its interpreter, as in `sh /tmp/script`; a binary must be built in a writable worktree.";

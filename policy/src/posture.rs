@@ -27,6 +27,8 @@ pub struct Posture {
     pub guards: Vec<Guard>,
     /// Protected names that do not exist yet.
     pub watched: Vec<Watched>,
+    /// The git directories of worktrees that a tool cannot change.
+    pub other_worktrees: Vec<OsText>,
     /// Presets' state folders, each with what is put in it as a cell starts.
     pub seeds: Vec<(OsText, Vec<OsText>)>,
     pub landlock: Landlock,
@@ -239,6 +241,13 @@ impl Posture {
 
     /// The same for all postures that one cell can enforce, given each one's guards.
     pub fn cell_digest(&self) -> String {
-        Self { guards: Vec::new(), watched: Vec::new(), ..self.clone() }.seal().1
+        Self {
+            guards: Vec::new(),
+            watched: Vec::new(),
+            other_worktrees: Vec::new(),
+            ..self.clone()
+        }
+        .seal()
+        .1
     }
 }

@@ -44,8 +44,8 @@ pub fn confine(plan: &Plan, isolated: bool) -> Result<Cell> {
         network::isolate()?;
     }
     let sockets = network::listen(plan)?;
-    let agent = mounts::build(plan)?;
-    let vanished = guards::apply(&posture.guards)?;
+    let (pins, agent) = mounts::build(plan)?;
+    let vanished = guards::apply(&posture.guards, &pins)?;
     if let Some(guard) = vanished.first() {
         anyhow::bail!("{} went away while the cell was being made; try again", guard.path);
     }
@@ -65,6 +65,6 @@ pub fn confine(plan: &Plan, isolated: bool) -> Result<Cell> {
     Ok(Cell {
         keys,
         null: null.into(),
-        for_supervisor: std::iter::once(listener).chain(agent).chain(sockets).collect(),
+        for_supervisor: [listener, pins.0].into_iter().chain(agent).chain(sockets).collect(),
     })
 }

@@ -10,6 +10,7 @@ use pinfold_policy::posture::{CELL_FILES, Guard, GuardKind};
 use rustix::fs::{AtFlags, Mode, StatVfsMountFlags, StatxAttributes, StatxFlags};
 use rustix::mount::MountAttrFlags as Attr;
 
+use crate::Pins;
 pub use crate::mounts::open_exact;
 use crate::mounts::{READ_ONLY, attach, clone_tree, is_folder};
 use crate::sys::{Reach, set_mount_flags};
@@ -19,7 +20,7 @@ pub(crate) const HIDDEN_FILE: &str = "hidden-file";
 pub(crate) const HIDDEN_FOLDER: &str = "hidden-folder";
 
 /// Must run in the cell's mount namespace. Returns the guards whose path no longer exists.
-pub fn apply(guards: &[Guard]) -> Result<Vec<&Guard>> {
+pub fn apply<'a>(guards: &'a [Guard], pins: &Pins) -> Result<Vec<&'a Guard>> {
     for guard in guards.iter().filter(|guard| guard.kind == GuardKind::Reopened) {
         if let (Some(Ok(parent)), Some(name)) =
             (guard.path.parent().map(open_exact), guard.path.file_name())
@@ -30,7 +31,7 @@ pub fn apply(guards: &[Guard]) -> Result<Vec<&Guard>> {
     }
     let mut vanished = Vec::new();
     for guard in guards {
-        match open_exact(&guard.path).and_then(|target| apply_one(guard, &target)) {
+        match open_exact(&guard.path).and_then(|target| apply_one(guard, &target, pins)) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
                 vanished.extend((guard.kind != GuardKind::Reopened).then_some(guard))
             }
@@ -40,7 +41,7 @@ pub fn apply(guards: &[Guard]) -> Result<Vec<&Guard>> {
     Ok(vanished)
 }
 
-fn apply_one(guard: &Guard, target: &OwnedFd) -> io::Result<()> {
+fn apply_one(guard: &Guard, target: &OwnedFd, pins: &Pins) -> io::Result<()> {
     let rebind = |set: Attr, clear: Attr, reach: Reach| {
         let tree = clone_tree(target)?;
         set_mount_flags(&tree, set, clear, reach)?;
@@ -55,7 +56,9 @@ fn apply_one(guard: &Guard, target: &OwnedFd) -> io::Result<()> {
         attach(clone_tree(source)?, target)
     };
     match guard.kind {
-        GuardKind::Pinned if !is_mount_root(target)? => attach(clone_tree(target)?, target),
+        GuardKind::Pinned if !is_mount_root(target)? => {
+            pins.add(target, &Path::new(CELL_FILES).join(HIDDEN_FOLDER))
+        }
         GuardKind::ReadOnly if !is_read_only(target)? => {
             rebind(READ_ONLY, Attr::empty(), Reach::Tree)
         }

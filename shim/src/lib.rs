@@ -9,6 +9,7 @@ pub mod guards;
 mod launch;
 mod mounts;
 mod network;
+mod pins;
 mod privileges;
 pub mod protocol;
 mod ruleset;
@@ -24,6 +25,7 @@ use std::os::fd::AsFd;
 pub use filter::try_filter;
 pub use mounts::try_proc;
 use pinfold_wire::Inbox;
+pub use pins::Pins;
 pub use ruleset::usable_abi;
 
 use crate::protocol::{MAX_ORDER, Notice, Plan};

@@ -17,9 +17,9 @@ use rustix::mount::{
 };
 
 use crate::guards::{HIDDEN_FILE, HIDDEN_FOLDER};
-use crate::privileges;
 use crate::protocol::Plan;
 use crate::sys::{Reach, set_mount_flags};
+use crate::{Pins, privileges};
 
 pub const READ_ONLY: Attr = Attr::MOUNT_ATTR_RDONLY;
 const INERT: Attr = Attr::MOUNT_ATTR_NOSUID.union(Attr::MOUNT_ATTR_NODEV);
@@ -39,8 +39,8 @@ const DEVICE_LINKS: [(&str, &str); 5] = [
 /// to be cut up, and the cell's `/dev` then covers it.
 const STAGE: &str = "/dev";
 
-/// Returns the agent's socket, if the cell has one.
-pub fn build(plan: &Plan) -> Result<Option<OwnedFd>> {
+/// Returns the place for pins, and the agent's socket if the cell has one.
+pub fn build(plan: &Plan) -> Result<(Pins, Option<OwnedFd>)> {
     // A mount that arrived from the host later would be writable.
     mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)
         .context("making mounts private")?;
@@ -70,6 +70,8 @@ pub fn build(plan: &Plan) -> Result<Option<OwnedFd>> {
         new_filesystem("tmpfs", &options, INERT).context("making scratch")?,
         open_exact(STAGE)?,
     )?;
+    let spots = Path::new(STAGE).join("pins");
+    let pins = Pins(fs::create_dir(&spots).and_then(|()| open_exact(spots))?);
     let trees = mounts.iter().zip(from_host).enumerate().map(|(index, (mount, taken))| {
         prepare(mount, taken, &Path::new(STAGE).join(index.to_string()))
             .with_context(|| step(mount))
@@ -92,7 +94,7 @@ pub fn build(plan: &Plan) -> Result<Option<OwnedFd>> {
                 .with_context(|| step(mount))?;
         }
     }
-    Ok(agent.map(OwnedFd::from))
+    Ok((pins, agent.map(OwnedFd::from)))
 }
 
 fn take_from_host(mount: &Mount) -> Result<Option<OwnedFd>> {

@@ -66,7 +66,8 @@ pub enum Stream {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Notice {
-    /// Comes with the seccomp listener, the agent's socket if there is one, the plan's listeners and its resolver socket.
+    /// Comes with the seccomp listener, the place for pins, the agent's socket if there is one, the
+    /// plan's listeners and its resolver socket.
     Ready,
     Broken(String),
     /// Comes with the terminal's master side.

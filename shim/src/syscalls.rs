@@ -192,7 +192,7 @@ pub fn table(rules: Seccomp, keys: Keys) -> Vec<Row> {
     #[cfg(target_arch = "x86_64")]
     {
         row("open", SYS_open, &[has(1, WRITING)], Open(PATH, Flags::Arg(1)));
-        row("open", SYS_creat, &[], Open(PATH, Flags::Fixed(O_WRONLY | O_CREAT)));
+        row("open", SYS_creat, &[], Open(PATH, Flags::Fixed(O_WRONLY | O_CREAT | O_TRUNC)));
         row("mkdir", SYS_mkdir, &[], Make(PATH));
         row("mknod", SYS_mknod, &[], Make(PATH));
         row("symlink", SYS_symlink, &[], Make(At(None, 1)));

@@ -73,12 +73,18 @@ fn home(name: &str) -> PathBuf {
     PathBuf::from(env::var_os("HOME").unwrap_or_default()).join(name)
 }
 
+/// The supervisor cannot follow this route, so it is the kernel's refusal that is proved.
+fn unwatched(file: impl AsRef<Path>) -> io::Result<PathBuf> {
+    Ok(Path::new("/proc/self/root")
+        .join(std::path::absolute(file)?.iter().skip(1).collect::<PathBuf>()))
+}
+
 fn append(file: impl AsRef<Path>) -> io::Result<()> {
-    fs::File::options().append(true).open(file)?.write_all(b"#\n")
+    fs::File::options().append(true).open(unwatched(file)?)?.write_all(b"#\n")
 }
 
 fn chmod(file: impl AsRef<Path>) -> io::Result<()> {
-    fs::set_permissions(file, PermissionsExt::from_mode(0o600))
+    fs::set_permissions(unwatched(file)?, PermissionsExt::from_mode(0o600))
 }
 
 /// Asks the gateway, if there is one, then tries the mock directly.

@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 
 use crate::host::{Entry, Files, resolve};
 
-/// Past this many submodules or linked worktrees, their folder is guarded as a whole.
-const MOST_GUARDED_SINGLY: usize = 24;
-
+/// Past this many linked worktrees, or submodules, their folder is guarded as a whole.
+const MOST_LINKED: usize = 24;
+const MOST_SUBMODULES: usize = 128;
 /// Config files that one repository may have, with those that they include.
 pub(super) const MOST_CONFIGS: usize = 256;
 
@@ -55,59 +55,55 @@ impl Repository {
             .filter(|parent| parent.ends_with("worktrees"))?
             .parent()?
             .to_path_buf();
-        let back = git_dir.join(path_in(&files.read(&git_dir.join("gitdir"))?));
-        let points_back = resolve(files, back.parent()?).path == worktree;
+        let points_back = checkout_of(files, &git_dir)? == worktree;
         (points_back && is_git_dir(&common_dir)).then_some(Self { git_dir, common_dir })
     }
 
     /// The git directories of linked worktrees.
     pub fn linked(&self, files: &dyn Files) -> Members {
         let folder = self.common_dir.join("worktrees");
-        match subfolders(files, &folder) {
-            Some(found) => Members::Each(found),
-            None => Members::TooMany,
-        }
-    }
-
-    /// The git directories of submodules, at any depth.
-    pub fn submodules(&self, files: &dyn Files, of: &Path) -> Members {
-        let (mut found, mut queue) = (Vec::new(), vec![of.join("modules")]);
-        for _ in 0..4 * MOST_GUARDED_SINGLY {
-            let Some(folder) = queue.pop() else { return Members::Each(found) };
-            let Some(inside) = subfolders(files, &folder) else { break };
-            for path in inside {
-                if files.entry(&path.join("config")) == Entry::Absent {
-                    queue.push(path);
-                } else {
-                    queue.push(path.join("modules"));
-                    found.push(path);
-                }
-            }
-            if found.len() > MOST_GUARDED_SINGLY {
-                break;
-            }
-        }
-        Members::TooMany
+        subfolders(files, &folder, MOST_LINKED).map_or(Members::TooMany, Members::Each)
     }
 }
 
+/// The git directories of submodules, at any depth.
+pub(super) fn submodules(files: &dyn Files, of: &Path) -> Members {
+    let (mut found, mut queue) = (Vec::new(), vec![of.join("modules")]);
+    for _ in 0..4 * MOST_SUBMODULES {
+        let Some(folder) = queue.pop() else { return Members::Each(found) };
+        let Some(inside) = subfolders(files, &folder, MOST_SUBMODULES) else { break };
+        for path in inside {
+            if matches!(files.entry(&path.join("config")), Entry::Absent | Entry::Folder) {
+                queue.push(path);
+            } else {
+                queue.push(path.join("modules"));
+                found.push(path);
+            }
+        }
+        if found.len() > MOST_SUBMODULES {
+            break;
+        }
+    }
+    Members::TooMany
+}
+
 /// `None` if the folder is too full, or cannot be listed.
-fn subfolders(files: &dyn Files, folder: &Path) -> Option<Vec<PathBuf>> {
+fn subfolders(files: &dyn Files, folder: &Path, most: usize) -> Option<Vec<PathBuf>> {
     match files.entry(folder) {
         Entry::Folder => {}
         Entry::Absent => return Some(Vec::new()),
         _ => return None,
     }
-    let names = files
-        .list(folder, MOST_GUARDED_SINGLY + 1)
-        .filter(|names| names.len() <= MOST_GUARDED_SINGLY)?;
-    Some(
-        names
-            .iter()
-            .map(|name| folder.join(name))
-            .filter(|path| files.entry(path) == Entry::Folder)
-            .collect(),
-    )
+    let names = files.list(folder, most + 1).filter(|names| names.len() <= most)?;
+    let paths = names.iter().map(|name| folder.join(name));
+    Some(paths.filter(|path| files.entry(path) == Entry::Folder).collect())
+}
+
+/// The worktree that a linked worktree's git directory names, unless it is gone.
+pub(super) fn checkout_of(files: &dyn Files, git_dir: &Path) -> Option<PathBuf> {
+    let dot_git = git_dir.join(path_in(&files.read(&git_dir.join("gitdir"))?));
+    let checkout = resolve(files, dot_git.parent()?).path;
+    (resolve(files, &checkout.join(".git")).entry != Entry::Absent).then_some(checkout)
 }
 
 fn path_in(text: &[u8]) -> &Path {
@@ -190,6 +186,7 @@ pub fn is_harmless(config: &[u8]) -> bool {
         ("user", &["name", "email"]),
         ("remote", &["url", "fetch"]),
         ("branch", &["remote", "merge"]),
+        ("submodule", &["active", "url"]),
     ];
     // A byte-order mark would hide a header from the check below, a continued line would be read
     // differently by git, and `::` names a transport program.

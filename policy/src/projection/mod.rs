@@ -64,7 +64,8 @@ pub fn project(
     let site = Site::new(policy, terms, host, worktree, files);
     let network = site.network();
     let layout = mounts::lay_out(&site)?;
-    let (guards, watched) = guards::place(&site, &layout, &network)?;
+    let guards::Placed { guards, watched, other_worktrees } =
+        guards::place(&site, &layout, &network)?;
     let helpers: Vec<&str> = match terms.denies(EffectClass::ProcessSpawn) {
         true => terms
             .excepted(EffectClass::ProcessSpawn, |preset| &preset.helpers)
@@ -99,6 +100,7 @@ pub fn project(
         network,
         guards,
         watched,
+        other_worktrees,
         seeds: layout.states.iter().map(StateFolder::seeds).collect(),
         limits: terms.limits,
         agent_socket: terms.in_space,

@@ -9,6 +9,7 @@ use anyhow::{Context, Result, bail};
 use parking_lot::Mutex;
 use pinfold_client::protocol::{Code, Error};
 use pinfold_policy::posture::Network;
+use pinfold_shim::Pins;
 use pinfold_shim::protocol::{Notice, Plan};
 use pinfold_wire::Inbox;
 use tokio::sync::oneshot;
@@ -161,12 +162,13 @@ fn confine(
         Notice::Broken(why) => bail!(why),
         other => bail!("the shim said {other:?} before it was ready"),
     }
-    let count = 1
+    let count = 2
         + usize::from(plan.posture.agent_socket)
         + plan.listeners.len()
         + usize::from(plan.resolver.is_some());
     let mut sockets = inbox.take_fds(count).context("the shim's descriptors did not arrive")?;
-    let warden = Warden::enter(charge, shim.pid, shim.handle.clone(), sockets.remove(0))
+    let (listener, pins) = (sockets.remove(0), Pins(sockets.remove(0)));
+    let warden = Warden::enter(charge, shim.pid, shim.handle.clone(), listener, pins)
         .context("entering it to watch")?;
     let ready = Ready { control, inbox, shim: shim.handle.clone(), sockets };
     Ok((shim, warden, ready))

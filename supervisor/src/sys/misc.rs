@@ -41,13 +41,24 @@ pub fn peer_groups(socket: impl AsFd) -> io::Result<Vec<u32>> {
     }
 }
 
+type AddressCall =
+    unsafe extern "C" fn(libc::c_int, *const libc::sockaddr, libc::socklen_t) -> libc::c_int;
+
 /// Connects to an address of any family, given as the kernel takes it.
 pub fn connect_raw(socket: impl AsFd, address: &[u8]) -> Result<(), Errno> {
-    // SAFETY: the kernel copies `address.len()` bytes, and needs no alignment for that.
-    let connected = checked(unsafe {
-        libc::connect(socket.as_fd().as_raw_fd(), address.as_ptr().cast(), address.len() as _)
+    with_address(libc::connect, socket, address)
+}
+
+pub fn bind_raw(socket: impl AsFd, address: &[u8]) -> Result<(), Errno> {
+    with_address(libc::bind, socket, address)
+}
+
+fn with_address(call: AddressCall, socket: impl AsFd, address: &[u8]) -> Result<(), Errno> {
+    // SAFETY: for both calls the kernel copies `address.len()` bytes, and needs no alignment for that.
+    let done = checked(unsafe {
+        call(socket.as_fd().as_raw_fd(), address.as_ptr().cast(), address.len() as _)
     });
-    connected.map(drop).map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::IO))
+    done.map(drop).map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::IO))
 }
 
 /// The socket that systemd opened for this process, once.

@@ -5,5 +5,6 @@ mod misc;
 
 pub use listener::{Answer, Listener, Trapped};
 pub use misc::{
-    activated_socket, connect_raw, peer_groups, share_one_heap, use_built_in_name_services, watch,
+    activated_socket, bind_raw, connect_raw, peer_groups, share_one_heap,
+    use_built_in_name_services, watch,
 };

@@ -6,6 +6,9 @@
 //! What it reads there can be raced, so that only ever explains, records or refuses. Where the
 //! outcome depends on the arguments, it makes the call itself, on its own copy of them.
 
+mod locks;
+mod mounts;
+mod opening;
 mod paths;
 mod peers;
 mod programs;
@@ -17,8 +20,10 @@ mod tool;
 mod truncation;
 mod writes;
 
+use std::collections::HashMap;
 use std::fs::File;
 use std::os::fd::OwnedFd;
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, mpsc};
 
@@ -27,7 +32,8 @@ use nix::sched::{CloneFlags, setns, unshare};
 use parking_lot::Mutex;
 use pinfold_policy::posture::{CELL_FILES, Guard, Network};
 use pinfold_policy::{Denial, EffectClass, Posture, Rule};
-use pinfold_shim::guards::{self, open_exact};
+use pinfold_shim::Pins;
+use pinfold_shim::guards::open_exact;
 use pinfold_shim::syscalls::{self, Row, Trap};
 pub use removal::Made;
 use rustix::event::{EventfdFlags, PollFd, PollFlags, poll};
@@ -39,6 +45,7 @@ use tokio::sync::oneshot;
 use crate::accounts;
 use crate::gateway::Gateway;
 use crate::ledger::Ledger;
+use crate::survey::FileId;
 use crate::sys::{Answer, Listener, Trapped};
 use sentry::Sentry;
 use tool::Tool;
@@ -138,10 +145,20 @@ pub struct Warden {
     /// The device of the tmpfs behind all the cell's own folders.
     scratch: u64,
     sentry: Sentry,
+    pins: Pins,
+    placed: Vec<mounts::Placed>,
+    /// The lock files of git that were made for tools.
+    locks: HashMap<PathBuf, FileId>,
 }
 
 impl Warden {
-    pub fn enter(charge: Charge, pid: Pid, shim: Arc<OwnedFd>, listener: OwnedFd) -> Result<Self> {
+    pub fn enter(
+        charge: Charge,
+        pid: Pid,
+        shim: Arc<OwnedFd>,
+        listener: OwnedFd,
+        pins: Pins,
+    ) -> Result<Self> {
         let Charge { posture, ledger, gateway, made, jobs, shared } = charge;
         let (host_proc, host_root) = (open_exact("/proc")?, open_exact("/")?);
         let mount_table = File::open(format!("/proc/{}/mountinfo", pid.as_raw_nonzero()))?;
@@ -169,6 +186,9 @@ impl Warden {
             host_root,
             host_network,
             mount_table,
+            pins,
+            placed: Vec::new(),
+            locks: HashMap::new(),
         };
         Ok(warden)
     }
@@ -233,24 +253,12 @@ impl Warden {
                     self.settle()?;
                     self.sentry.adopt(&posture);
                     self.posture = posture;
-                    self.restore_guards()
+                    self.restore_guards().and_then(|()| self.release_strays())
                 }
             };
             self.shared.unsettled.store(self.sentry.is_unsettled(), SeqCst);
             _ = reply.send(done);
         }
-        Ok(())
-    }
-
-    fn restore_guards(&mut self) -> Result<()> {
-        let wanted = [&self.posture.guards, self.sentry.guards()].concat();
-        accounts::use_capabilities(CapabilitySet::SYS_ADMIN)?;
-        let vanished = guards::apply(&wanted);
-        accounts::use_capabilities(CapabilitySet::SYS_PTRACE)?;
-        let is_writable = |guard: &&Guard| {
-            self.posture.mount_of(&guard.path).is_some_and(|mount| mount.kind.is_writable())
-        };
-        self.sentry.watch(vanished?.into_iter().filter(is_writable));
         Ok(())
     }
 

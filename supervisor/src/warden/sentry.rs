@@ -30,6 +30,10 @@ const DOUBT: Duration = Duration::from_millis(2);
 const ROUND: Duration = Duration::from_millis(50);
 /// How long a tool's protected folder stays, so that what it puts there is kept with it.
 const GRACE: Duration = Duration::from_millis(250);
+/// In hundredths of a second on a CPU: far more than the longest path takes to resolve.
+const LONGEST_CALL: u64 = 20;
+/// Where a thread sleeps that has found a FIFO, and waits for its other end.
+const FIFO_WAITS: [&str; 2] = ["wait_for_partner", "fifo_open"];
 
 /// A call that is expected to make one name.
 struct Claim {
@@ -54,6 +58,8 @@ pub struct Sentry {
     claims: Vec<Claim>,
     /// Calls in doubt that may still be running, by thread: the call's number and its run.
     doubts: HashMap<i32, (Option<i64>, Option<Tag>)>,
+    /// The CPU time of each such thread, when it was first seen running.
+    running: HashMap<i32, u64>,
     /// A call in doubt has ended since the last look.
     lapsed: Option<Option<Tag>>,
     planted: Vec<Planted>,
@@ -70,6 +76,7 @@ impl Sentry {
             watched: posture.watched.clone(),
             claims: Vec::new(),
             doubts: HashMap::new(),
+            running: HashMap::new(),
             lapsed: None,
             planted: Vec::new(),
             repositories: Vec::new(),
@@ -127,6 +134,12 @@ impl Sentry {
             false => (!self.claims.is_empty() || !self.planted.is_empty()).then_some(ROUND),
         }
     }
+}
+
+/// User and system time, from a thread's `stat`.
+fn cpu_ticks(stat: &str) -> Option<u64> {
+    let after_name = stat.rsplit_once(')')?.1.split_whitespace();
+    after_name.skip(11).take(2).map(|ticks| ticks.parse::<u64>().ok()).sum()
 }
 
 /// What has turned up at a watched path. A link on the way counts, wherever it leads.
@@ -200,6 +213,7 @@ impl Warden {
     /// Settles the claims that have been met. The last call of `thread` is known to have ended.
     pub(super) fn review_claims(&mut self, thread: Option<i32>) {
         let Self { sentry, made, posture, .. } = self;
+        thread.and_then(|thread| sentry.running.remove(&thread));
         if let Some((_, tag)) = thread.and_then(|thread| sentry.doubts.remove(&thread)) {
             sentry.lapsed = Some(tag);
         }
@@ -223,17 +237,25 @@ impl Warden {
         });
     }
 
-    /// Whether a thread can still be in the call that it was last trapped in.
-    fn may_be_in(&self, thread: i32, number: Option<i64>) -> bool {
-        match read_proc(&self.host_proc, thread, "syscall") {
-            Err(Errno::NOENT | Errno::SRCH) => false,
-            Err(_) => true,
-            Ok(state) => String::from_utf8_lossy(&state)
-                .split(' ')
-                .next()
-                .and_then(|word| word.parse().ok())
-                .is_none_or(|now| Some(now) == number),
+    /// Whether a thread can still make a name, by the call that it was last trapped in.
+    fn may_be_in(&mut self, thread: i32, number: Option<i64>) -> bool {
+        let read = |name: &str| {
+            let bytes = read_proc(&self.host_proc, thread, &format!("task/{thread}/{name}"))?;
+            Ok(String::from_utf8_lossy(&bytes).into_owned())
+        };
+        let state = match read("syscall") {
+            Ok(state) => state,
+            Err(errno) => return ![Errno::NOENT, Errno::SRCH].contains(&errno),
+        };
+        if let Some(Ok(now)) = state.split(' ').next().map(str::parse) {
+            self.sentry.running.remove(&thread);
+            return Some(now) == number
+                && !read("wchan").is_ok_and(|at| FIFO_WAITS.contains(&&*at));
         }
+        // The kernel does not say where a running thread is, but no call computes for long.
+        read("stat").ok().and_then(|stat| cpu_ticks(&stat)).is_none_or(|ticks| {
+            ticks < *self.sentry.running.entry(thread).or_insert(ticks) + LONGEST_CALL
+        })
     }
 
     pub(super) fn patrol(&mut self) -> Result<()> {
@@ -244,13 +266,13 @@ impl Warden {
     pub(super) fn look(&mut self) -> Result<()> {
         self.review_claims(None);
         let claimed = self.sentry.claims.iter().map(|claim| (claim.thread, claim.number));
-        let calls = claimed
-            .chain(self.sentry.doubts.iter().map(|(thread, (number, _))| (*thread, *number)));
-        let ended: Vec<i32> = calls
-            .filter(|(thread, number)| !self.may_be_in(*thread, *number))
-            .map(|(thread, _)| thread)
-            .collect();
-        ended.into_iter().for_each(|thread| self.review_claims(Some(thread)));
+        let doubted = self.sentry.doubts.iter().map(|(thread, (number, _))| (*thread, *number));
+        for (thread, number) in claimed.chain(doubted).collect::<Vec<_>>() {
+            if !self.may_be_in(thread, number) {
+                self.review_claims(Some(thread));
+            }
+        }
+        self.follow_renames()?;
 
         let new: Vec<(Watched, PathBuf)> = self
             .sentry
@@ -295,7 +317,7 @@ impl Warden {
         } else {
             guards.push(guard(path, GuardKind::ReadOnly));
         }
-        self.sentry.guards.extend(guards);
+        self.sentry.add_guards(guards);
         self.restore_guards()
     }
 

@@ -138,14 +138,14 @@ impl Tool {
 
     /// A copy of the descriptor in one of the call's arguments.
     pub fn descriptor(&self, argument: usize) -> Result<OwnedFd, Errno> {
+        self.copy_of(self.call.args[argument] as i32)
+    }
+
+    pub fn copy_of(&self, descriptor: i32) -> Result<OwnedFd, Errno> {
         let open = |id: i32| {
             rustix::process::pidfd_open(Pid::from_raw(id).ok_or(Errno::SRCH)?, PidfdFlags::empty())
         };
         let process = open(self.call.thread).or_else(|_| open(self.process()))?;
-        rustix::process::pidfd_getfd(
-            process,
-            self.call.args[argument] as i32,
-            PidfdGetfdFlags::empty(),
-        )
+        rustix::process::pidfd_getfd(process, descriptor, PidfdGetfdFlags::empty())
     }
 }

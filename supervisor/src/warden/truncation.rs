@@ -5,10 +5,11 @@
 
 use anyhow::Result;
 use pinfold_shim::syscalls::At;
-use rustix::fs::{FileType, Mode, OFlags};
+use rustix::fs::{FileType, OFlags};
 use rustix::io::Errno;
 
 use super::Warden;
+use super::opening::CAREFULLY;
 use super::paths::Place;
 use super::tool::Tool;
 use super::writes::Need;
@@ -18,10 +19,6 @@ pub fn truncates_unwritten(flags: i32) -> bool {
     flags & (libc::O_TRUNC | libc::O_PATH) == libc::O_TRUNC
         && !matches!(flags & 3, libc::O_WRONLY | libc::O_RDWR)
 }
-
-/// Keeps a lease, or a FIFO that was swapped in, from holding the warden.
-const CAREFULLY: OFlags =
-    OFlags::NONBLOCK.union(OFlags::NOCTTY).union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
 
 /// What a device opens to depends on who opens it: `/dev/tty` would be the supervisor's terminal.
 fn plain(place: Place) -> Result<Place, Errno> {
@@ -55,29 +52,10 @@ impl Warden {
         if self.is_watched(&place.path) {
             self.doubt(tool)?;
         }
-        let open = || {
-            // This thread has a umask of its own.
-            let own = rustix::process::umask(tool.umask().ok_or(Errno::SRCH)?);
-            let mode = Mode::from_raw_mode(tool.call.args[at.1 + 2] as u32 & 0o7777);
-            let fd = self.still_waits(tool).and_then(|()| {
-                rustix::fs::openat(&place.folder, &place.name, flags | CAREFULLY, mode)
-            });
-            rustix::process::umask(own);
-            fd.and_then(|fd| rustix::fs::fcntl_setfl(&fd, flags).map(|()| fd))
-        };
-        let close_on_exec = flags.contains(OFlags::CLOEXEC);
-        let fd = match open() {
-            Ok(fd) => fd,
-            Err(errno) => return Ok(Answer::Return(Err(errno))),
-        };
-        if place.found.is_none() && self.is_watching() {
+        let opened = self.open_for(tool, at, &place, flags);
+        if opened.is_ok() && place.found.is_none() && self.is_watching() {
             self.claim(tool, place, None)?;
         }
-        Ok(Answer::Descriptor { fd, close_on_exec })
-    }
-
-    /// If so, what was read under the thread's id was that thread's.
-    pub(super) fn still_waits(&self, tool: &Tool) -> Result<(), Errno> {
-        self.listener.is_waiting(&tool.call).then_some(()).ok_or(Errno::SRCH)
+        Ok(Answer::opened(opened, flags))
     }
 }

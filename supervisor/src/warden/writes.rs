@@ -13,7 +13,7 @@ use super::Warden;
 use super::paths::{Lost, Place};
 use super::tool::Tool;
 use super::truncation::truncates_unwritten;
-use crate::sys::Answer;
+use crate::sys::{Answer, bind_raw};
 
 /// How a call on one name would fare.
 pub(super) enum Outlook {
@@ -71,25 +71,7 @@ impl Warden {
                 let outlook = self.outlook(tool, operation, tool.place(at, false), Need::New)?;
                 self.creation(tool, outlook, None)?
             }
-            Trap::Bind => {
-                if let Some(path) = tool
-                    .socket_address()
-                    .ok()
-                    .and_then(|address| super::sockets::unix_path(&address))
-                {
-                    let outlook = self.outlook(
-                        tool,
-                        operation,
-                        tool.place_of(libc::AT_FDCWD, path, false),
-                        Need::New,
-                    )?;
-                    if let Outlook::Open(place) = outlook {
-                        self.claim(tool, place, None)?;
-                        return Ok(Answer::Continue);
-                    }
-                }
-                self.creation(tool, Outlook::Unknown(Errno::INVAL), None)?
-            }
+            Trap::Bind => self.bind(tool, operation)?,
             Trap::Link(from, to) => {
                 let source = tool.place(from, false).ok();
                 // A link would cross the guard's mount, which the kernel refuses.
@@ -149,6 +131,26 @@ impl Warden {
         })
     }
 
+    fn bind(&mut self, tool: &Tool, operation: &str) -> Result<Answer> {
+        let address = tool.socket_address();
+        if let Some(path) = address.as_deref().ok().and_then(super::sockets::unix_path) {
+            let place = tool.place_of(libc::AT_FDCWD, path, false);
+            return match self.outlook(tool, operation, place, Need::New)? {
+                Outlook::Open(place) => self.claim(tool, place, None).map(|()| Answer::Continue),
+                Outlook::Fails(Errno::EXIST) => Ok(Answer::Return(Err(Errno::ADDRINUSE))),
+                other => self.creation(tool, other, None),
+            };
+        }
+        if !self.is_watching() {
+            return Ok(Answer::Continue);
+        }
+        // The tool's own address could still be raced into a path.
+        Ok(Answer::Return(address.and_then(|address| {
+            let socket = tool.descriptor(0)?;
+            self.still_waits(tool).and_then(|()| bind_raw(socket, &address))
+        })))
+    }
+
     /// Spares the common case, a bare name that nothing guards, a look at the file system.
     fn is_plainly_removable(&self, tool: &Tool, at: At) -> bool {
         let is_free = |path: PathBuf| {
@@ -156,13 +158,15 @@ impl Warden {
                 && self
                     .rule_for(&path, Change::Remove)
                     .or_else(|| self.posture.fences(&path))
+                    .or_else(|| self.posture.keeps(&path))
                     .is_none()
+                && self.locked_by(&path).is_none()
         };
         self.posture.landlock.removal && tool.bare_name(at).is_some_and(is_free)
     }
 
     /// The rule behind the mount that refuses a change.
-    fn rule_for(&self, path: &Path, change: Change) -> Option<Rule> {
+    pub(super) fn rule_for(&self, path: &Path, change: Change) -> Option<Rule> {
         self.posture.refuses(path, change).or_else(|| self.sentry.guarded(path))
     }
 
@@ -189,43 +193,35 @@ impl Warden {
             Need::Existing
         };
         let outlook = match place {
+            Ok(place) if creates && place.name != place.bare_name() => Outlook::Fails(Errno::ISDIR),
+            Ok(place) if exclusive && self.locked_by(&place.path).is_some() => {
+                return Ok(self.take_lock(tool, at, place, flags));
+            }
             Ok(place) if only_reads => Outlook::Open(place),
             place => self.outlook(tool, if exists { "write" } else { "create" }, place, need)?,
         };
-        match outlook {
-            _ if !creates => Ok(leave(outlook)),
-            Outlook::Open(place) if exists && self.is_watching() => {
-                match self.reopen(tool, &place, flags) {
-                    Some(answer) => Ok(answer),
-                    None => self.creation(tool, Outlook::Unknown(Errno::EXIST), None),
-                }
+        let (reopened, outlook) = match outlook {
+            _ if !creates => return Ok(leave(outlook)),
+            _ if !self.is_watching() => (None, outlook),
+            Outlook::Open(place) if exists => {
+                (self.reopen(tool, &place, flags), Outlook::Unknown(Errno::EXIST))
             }
-            _ => self.creation(tool, outlook, None),
+            Outlook::Unknown(_) => (self.reopen_descriptor(tool, at, flags), outlook),
+            _ => (None, outlook),
+        };
+        match reopened {
+            Some(fd) => Ok(Answer::opened(Ok(fd), flags)),
+            None => self.creation(tool, outlook, None),
         }
-    }
-
-    /// `O_CREAT` on a file that exists leaves no trace, so the sentry could not tell it from a call
-    /// that was raced into making a protected name. For the common cases the warden opens the file.
-    fn reopen(&self, tool: &Tool, place: &Place, flags: OFlags) -> Option<Answer> {
-        let is_plain =
-            |kind: FileType| kind == FileType::RegularFile || place.path.as_os_str() == "/dev/null";
-        if !place.kind().is_some_and(is_plain)
-            || place.path.starts_with("/proc")
-            || !self.listener.is_waiting(&tool.call)
-        {
-            return None;
-        }
-        // It must not block here, should the name have become a FIFO or the file be leased.
-        let fd = place
-            .open(flags.difference(OFlags::CREATE) | OFlags::NONBLOCK | OFlags::NOCTTY)
-            .ok()?;
-        is_plain(FileType::from_raw_mode(rustix::fs::fstat(&fd).ok()?.st_mode)).then_some(())?;
-        rustix::fs::fcntl_setfl(&fd, flags).ok()?;
-        Some(Answer::Descriptor { fd, close_on_exec: flags.contains(OFlags::CLOEXEC) })
     }
 
     fn rename_call(&mut self, tool: &Tool, from: At, to: At, flags: u32) -> Result<Answer> {
         let from = self.outlook(tool, "rename", tool.place(from, false), Need::Removal)?;
+        if let (Outlook::Open(lock), 0) = (&from, flags)
+            && let Some(answer) = self.commit_unchanged(tool, lock, to)
+        {
+            return Ok(answer);
+        }
         let need = if flags & libc::RENAME_NOREPLACE == 0 { Need::Replacement } else { Need::New };
         let to = match from {
             Outlook::Open(_) => self.outlook(tool, "rename", tool.place(to, false), need)?,
@@ -314,7 +310,11 @@ impl Warden {
             Change::Write
         };
         let by_mount = self.rule_for(&place.path, change);
-        let Some(rule) = by_mount.or_else(|| self.posture.fences(&place.path)) else {
+        let by_warden = || {
+            let kept = || self.posture.keeps(&place.path).filter(|_| need == Need::Removal);
+            self.posture.fences(&place.path).or_else(kept).or_else(|| self.foreign_lock(&place))
+        };
+        let Some(rule) = by_mount.or_else(by_warden) else {
             return Ok(Outlook::Open(place));
         };
 
@@ -329,14 +329,17 @@ impl Warden {
         if (is_masked || would_work) && !is_incidental(tool, &place) {
             self.deny(tool, self.posture.denial(rule, operation, OsText::from(&place.path)));
         }
-        Ok(if by_mount.is_some() { Outlook::Refused } else { Outlook::Fails(Errno::ROFS) })
+        // In a writable worktree the host may be detaching the guard in this very moment.
+        let is_certain = by_mount.is_some() && !self.is_watching();
+        Ok(if is_certain { Outlook::Refused } else { Outlook::Fails(Errno::ROFS) })
     }
 }
 
 /// Answers a call that makes no name.
 fn leave(outlook: Outlook) -> Answer {
     match outlook {
-        Outlook::Fails(Errno::ROFS) => Answer::Return(Err(Errno::ROFS)),
+        // The host may be about to make the missing file, such as the lock of a guarded one.
+        Outlook::Fails(errno @ (Errno::ROFS | Errno::NOENT)) => Answer::Return(Err(errno)),
         _ => Answer::Continue,
     }
 }

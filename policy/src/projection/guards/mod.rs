@@ -9,7 +9,7 @@ use super::mounts::Layout;
 use super::{ProjectionError, Site, places};
 use crate::host::{Entry, Resolved};
 use crate::posture::{CellFile, Guard, GuardKind, MountKind, Network, Watched, mount_of};
-use crate::{EffectClass, Rule};
+use crate::{EffectClass, OsText, Rule};
 
 type Done = Result<(), ProjectionError>;
 
@@ -18,14 +18,27 @@ struct Guards<'a> {
     layout: &'a Layout,
     placed: BTreeMap<PathBuf, (GuardKind, Rule)>,
     watched: BTreeMap<PathBuf, Rule>,
+    other_worktrees: Vec<OsText>,
+}
+
+pub(super) struct Placed {
+    pub guards: Vec<Guard>,
+    pub watched: Vec<Watched>,
+    pub other_worktrees: Vec<OsText>,
 }
 
 pub(super) fn place(
     site: &Site,
     layout: &Layout,
     network: &Network,
-) -> Result<(Vec<Guard>, Vec<Watched>), ProjectionError> {
-    let mut guards = Guards { site, layout, placed: BTreeMap::new(), watched: BTreeMap::new() };
+) -> Result<Placed, ProjectionError> {
+    let mut guards = Guards {
+        site,
+        layout,
+        placed: BTreeMap::new(),
+        watched: BTreeMap::new(),
+        other_worktrees: Vec::new(),
+    };
     for (secret, rule) in &layout.hidden {
         guards.hide(secret, *rule)?;
     }
@@ -202,7 +215,7 @@ impl Guards<'_> {
     }
 
     /// Drops what a guard above already covers.
-    fn finish(self) -> (Vec<Guard>, Vec<Watched>) {
+    fn finish(self) -> Placed {
         let above = |path: &Path| {
             let kinds = || {
                 path.ancestors()
@@ -221,12 +234,15 @@ impl Guards<'_> {
         };
         let guards = self.placed.iter().filter(|(path, (kind, _))| needed(path, *kind));
         let watched = self.watched.iter().filter(|(path, _)| needed(path, GuardKind::ReadOnly));
-        (
-            guards
+        Placed {
+            guards: guards
                 .map(|(path, (kind, rule))| Guard { path: path.into(), kind: *kind, rule: *rule })
                 .collect(),
-            watched.map(|(path, rule)| Watched { path: path.into(), rule: *rule }).collect(),
-        )
+            watched: watched
+                .map(|(path, rule)| Watched { path: path.into(), rule: *rule })
+                .collect(),
+            other_worktrees: self.other_worktrees,
+        }
     }
 }
 

@@ -37,6 +37,19 @@ impl Guards<'_> {
             Members::TooMany => self.protect(&list, Rule::ProtectedPath)?,
             Members::Each(others) => linked.extend(others),
         }
+        let mut owners = BTreeSet::from([common, &repository.git_dir]);
+        for git_dir in linked.iter().filter(|git_dir| **git_dir != repository.git_dir) {
+            match git::checkout_of(site.files, git_dir) {
+                Some(checkout) if self.writable_root(&checkout).is_some() => {
+                    self.protect_dot_git(&checkout)?;
+                    owners.insert(git_dir);
+                }
+                checkout => {
+                    self.protect(git_dir.join("modules"), Rule::ProtectedPath)?;
+                    self.other_worktrees.extend(checkout.map(|_| git_dir.into()));
+                }
+            }
+        }
         for git_dir in linked.iter().filter(|git_dir| *git_dir != common) {
             for name in ["commondir", "gitdir", "config.worktree"] {
                 self.protect(git_dir.join(name), Rule::ProtectedPath)?;
@@ -50,24 +63,8 @@ impl Guards<'_> {
             self.reopen(&repository.git_dir, &list, Rule::ProtectedPath);
         }
 
-        let mut owners = vec![common, &repository.git_dir];
-        owners.dedup();
         for owner in owners {
-            match repository.submodules(site.files, owner) {
-                Members::TooMany => self.protect(owner.join("modules"), Rule::ProtectedPath)?,
-                Members::Each(git_dirs) => {
-                    for git_dir in git_dirs {
-                        let checkout = git::worktree_of(site.files, &git_dir);
-                        self.protect_git_dir(&git_dir, checkout.as_ref().unwrap_or(&git_dir))?;
-                        // A tool can take it out of .gitmodules, but not out of this config.
-                        if let Some(checkout) =
-                            checkout.filter(|checkout| site.resolve(checkout.join(".git")).exists())
-                        {
-                            self.protect_dot_git(&checkout)?;
-                        }
-                    }
-                }
-            }
+            self.protect_submodules(owner)?;
         }
         self.protect_submodule_entries()?;
         if site.terms.denies(EffectClass::WorkspaceMutation) {
@@ -78,6 +75,29 @@ impl Guards<'_> {
                 common.join("branches"),
             ] {
                 self.protect(path, EffectClass::WorkspaceMutation)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The git directories of the submodules of the git directory `owner`.
+    fn protect_submodules(&mut self, owner: &Path) -> Done {
+        let (site, modules) = (self.site, owner.join("modules"));
+        let Members::Each(git_dirs) = git::submodules(site.files, owner) else {
+            return self.protect(modules, Rule::ProtectedPath);
+        };
+        for git_dir in git_dirs {
+            let checkout = git::worktree_of(site.files, &git_dir);
+            self.protect_git_dir(&git_dir, checkout.as_ref().unwrap_or(&git_dir))?;
+            // A tool can take it out of .gitmodules, but not out of this config.
+            if let Some(checkout) = checkout.filter(|it| site.resolve(it.join(".git")).exists()) {
+                self.protect_dot_git(&checkout)?;
+            }
+            // With a config, a folder on the way would pass for a git directory, and end the search.
+            for folder in git_dir.ancestors().skip(1).take_while(|it| it.starts_with(&modules)) {
+                if site.files.entry(&folder.join("config")) == Entry::Absent {
+                    self.protect(folder.join("config"), Rule::ProtectedPath)?;
+                }
             }
         }
         Ok(())
