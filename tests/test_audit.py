@@ -62,16 +62,18 @@ def test_the_record_comes_before_the_tool(world):
 def test_secrets_and_output_are_never_stored(world):
     token = "ghp_" + "a1" * 18
     world.write("data", "printed-text")
-    script = f"cat data; /bin/echo $MY_TOKEN https://me:url-password@site.test/ {token} --password flag-password"
+    script = f"cat data; /bin/echo $MY_TOKEN https://me:url-password@site.test/ {token} --password flag-password; set -a; . ./.env; /bin/true $API_TOKEN"
+    world.write(".env", "API_TOKEN=sourced-secret")
     world.sh(script, env={"MY_TOKEN": "variable-secret", "PLAIN": "plain-value"}).clean()
     stored = b"".join(file.read_bytes() for file in world.state.iterdir())
     assert b"site.test" in stored
-    for secret in [token, "variable-secret", "plain-value", "url-password", "flag-password", "printed-text"]:
+    for secret in [token, "variable-secret", "sourced-secret", "plain-value", "url-password", "flag-password", "printed-text"]:
         assert secret.encode() not in stored
 
 
 def test_an_export_can_be_checked_on_its_own(busy):
     lines = busy.pinfold("audit", "export").out.splitlines()
+    assert not any("mangled" in line for line in lines)
     assert list(chain(lines)) == [json.loads(line)["hash"] for line in lines]
     assert all("run" in json.loads(line) for line in lines)
     verdict = busy.pinfold("audit", "verify", "--json").json()
@@ -96,14 +98,36 @@ def test_verify_names_the_first_bad_event(busy, tampering, event):
     assert done.code == 1 and f"damaged at event {event}:" in done.out
 
 
+def rewrite(world, script):
+    edit(world, script)
+    hashes = chain(world.pinfold("audit", "export").out.splitlines())
+    edit(world, "".join(f"UPDATE events SET hash = x'{it}' WHERE seq = {seq};" for seq, it in enumerate(hashes, 1)))
+
+
+@pytest.mark.parametrize("cover", ["", "UPDATE meta SET value = 'other' WHERE key = 'trail'"])
+def test_a_rewrite_of_the_database_alone_shows_and_is_never_signed(busy, cover):
+    rewrite(busy, f"UPDATE events SET uid = 5 WHERE seq = 4; DELETE FROM checkpoints; {cover}")
+    busy.run("true").clean()
+    verdict = busy.attempt("audit", "verify", "--json").json()
+    assert "kept beside" in verdict["fault"]["reason"] and verdict["signed"] == 0
+    (busy.state / "head").unlink()
+    busy.run("true").clean()
+    assert busy.pinfold("audit", "verify", "--json").json()["signed"] > 0
+
+
+@pytest.mark.parametrize("column", ["rule", "posture"])
+def test_a_column_cannot_be_hidden_in_the_detail(busy, column):
+    busy.pinfold("audit", "verify")
+    edit(busy, f"""UPDATE events SET detail = '{{"{column}":"' || {column} || '",' || substr(detail, 2), {column} = NULL WHERE {column} IS NOT NULL""")
+    assert "it was changed" in busy.attempt("audit", "verify").out
+
+
 def test_a_rewritten_chain_shows_against_a_saved_head(busy):
     saved = busy.pinfold("audit", "verify", "--json").json()
-    edit(busy, "UPDATE events SET uid = 5 WHERE seq = 4")
-    hashes = chain(busy.pinfold("audit", "export").out.splitlines())
-    edit(busy, "".join(f"UPDATE events SET hash = x'{it}' WHERE seq = {seq};" for seq, it in enumerate(hashes, 1)))
+    rewrite(busy, "UPDATE events SET uid = 5 WHERE seq = 4")
     assert "rewritten" in busy.attempt("audit", "verify").out
     edit(busy, "DELETE FROM checkpoints")
-    next(busy.state.glob("head-*")).unlink()
+    (busy.state / "head").unlink()
     done = busy.attempt("audit", "verify", "--head", saved["head"], "--key", saved["key"])
     assert done.code == 1 and "differs from the saved head" in done.out
 

@@ -58,6 +58,9 @@ fn ends_value(c: char) -> bool {
 
 /// The length of the value at the start of `text`, with its quotes.
 fn value_length(text: &str) -> usize {
+    if let Some(inner) = text.strip_prefix("\\\"") {
+        return inner.find("\\\"").map_or(text.len(), |end| end + 4);
+    }
     match text.chars().next() {
         Some(quote @ ('\'' | '"')) => text[1..].find(quote).map_or(text.len(), |end| end + 2),
         _ => text.find(ends_value).unwrap_or(text.len()),
@@ -69,14 +72,45 @@ fn introduces_secret(word: &str) -> bool {
     (word.starts_with('-') && word.chars().all(is_word) && names_secret(word)) || word == "Bearer"
 }
 
+/// Whether the argument after this one is a login, if it has a colon. Short options can be clustered.
+fn introduces_login(word: &str) -> bool {
+    let is_short =
+        |letters: &str| letters.ends_with('u') && letters.chars().all(char::is_alphanumeric);
+    matches!(word, "--user" | "--proxy-user") || word.strip_prefix('-').is_some_and(is_short)
+}
+
+/// Whether this, after `set`, is the name of a secret setting, whose value comes next.
+fn is_secret_setting(name: &str) -> bool {
+    names_secret(name) && !name.contains('=')
+}
+
+/// What follows the spaces, equals signs and continued lines at the start of `text`.
+fn after_gap(mut text: &str) -> &str {
+    while let Some(rest) = text.strip_prefix([' ', '\t', '=']).or(text.strip_prefix("\\\n")) {
+        text = rest;
+    }
+    text
+}
+
+/// The value at the start of `text`, if it is short. Looking further would read the same text again
+/// for each word.
+fn short_value(text: &str) -> &str {
+    let start = &text[..text.floor_char_boundary(256)];
+    &start[..value_length(start)]
+}
+
 impl Redactor {
-    /// Remembers a variable's value, if its name looks like a secret's.
-    pub fn learn(&mut self, name: &str, value: &str) {
+    /// Whether a variable of this name is taken to hold a secret.
+    pub fn is_secret_variable(name: &str) -> bool {
         let is_place =
             name == "SSH_AUTH_SOCK" || name.ends_with("_FILE") || name.ends_with("_PATH");
+        names_secret(name) && !is_place
+    }
+
+    /// Remembers a variable's value, if its name looks like a secret's.
+    pub fn learn(&mut self, name: &str, value: &str) {
         if value.len() >= SHORTEST_SECRET
-            && names_secret(name)
-            && !is_place
+            && Self::is_secret_variable(name)
             && !self.values.iter().any(|known| known == value)
         {
             if self.values.len() == MOST_SECRETS {
@@ -88,12 +122,13 @@ impl Redactor {
     }
 
     pub fn arguments<S: AsRef<str>>(&self, argv: impl IntoIterator<Item = S>) -> Vec<String> {
-        let mut previous = String::new();
+        let (mut previous, mut follows_set) = (String::new(), false);
         let redact = |argument: S| {
             let argument = argument.as_ref();
-            let is_login =
-                matches!(&*previous, "-u" | "--user" | "--proxy-user") && argument.contains(':');
-            let hidden = is_login || (introduces_secret(&previous) && !argument.starts_with('-'));
+            let hidden = (introduces_login(&previous) && argument.contains(':'))
+                || (introduces_secret(&previous) && !argument.starts_with('-'))
+                || (follows_set && is_secret_setting(&previous));
+            follows_set = previous == "set";
             argument.clone_into(&mut previous);
             if hidden { MARK.to_owned() } else { self.text(argument) }
         };
@@ -101,13 +136,16 @@ impl Redactor {
     }
 
     pub fn text(&self, text: &str) -> String {
-        let text = self.without_values(text);
-        let (mut out, mut rest) = (String::with_capacity(text.len()), &*text);
+        Self::words(&self.without_values(text), true)
+    }
+
+    fn words(text: &str, with_urls: bool) -> String {
+        let (mut out, mut rest) = (String::with_capacity(text.len()), text);
         while let Some(start) = rest.find(is_word) {
             out.push_str(&rest[..start]);
             let (word, after) = rest[start..]
                 .split_at(rest[start..].find(|c| !is_word(c)).unwrap_or(rest.len() - start));
-            rest = Self::word(word, after, &mut out);
+            rest = Self::word(word, after, with_urls, &mut out);
         }
         out + rest
     }
@@ -127,7 +165,7 @@ impl Redactor {
     }
 
     /// Writes one word, and what it makes secret after it. Returns the text still to be read.
-    fn word<'a>(word: &str, after: &'a str, out: &mut String) -> &'a str {
+    fn word<'a>(word: &str, after: &'a str, with_urls: bool, out: &mut String) -> &'a str {
         let is_token = word.len() >= 16
             && !word.starts_with("npm_config_")
             && TOKENS.iter().any(|prefix| word.starts_with(prefix));
@@ -137,7 +175,7 @@ impl Redactor {
             out.push_str(if length > 0 { MARK } else { "" });
             &after[gap + length..]
         };
-        if let Some(url) = after.strip_prefix("://") {
+        if let Some(url) = after.strip_prefix("://").filter(|_| with_urls) {
             let (url, rest) = url.split_at(value_length(url));
             out.push_str("://");
             out.push_str(&Self::url(url));
@@ -147,10 +185,10 @@ impl Redactor {
             return hide(0, after.len());
         }
         // `NAME=value`, `"name": "value"` or `Header: several words`.
-        let unquoted = after.trim_start_matches(['"', '\'']);
+        let unquoted = after.trim_start_matches(['"', '\'', '\\', ' ']);
         if unquoted.starts_with(['=', ':']) && names_secret(word) {
             let value = unquoted[1..].trim_start_matches(' ');
-            let is_header = after.starts_with(':') && !value.starts_with(['"', '\'']);
+            let is_header = after.starts_with(':') && !value.starts_with(['"', '\'', '\\']);
             let length = if is_header {
                 value.find(['"', '\'', '\n']).unwrap_or(value.len())
             } else {
@@ -158,19 +196,22 @@ impl Redactor {
             };
             return hide(after.len() - value.len(), length);
         }
-        let value = after.trim_start_matches([' ', '=']);
-        let gap = after.len() - value.len();
-        if gap > 0
-            && (matches!(word, "-u" | "--user") || introduces_secret(word))
-            && !value.starts_with('-')
-        {
-            // A login's name is short. Looking further would read the same text again for each word.
-            let start = &value[..value.floor_char_boundary(256)];
-            if introduces_secret(word) || start[..value_length(start)].contains(':') {
-                return hide(gap, value_length(value));
-            }
+        // As in `-uname:password`.
+        if word.starts_with("-u") && after.starts_with(':') {
+            return hide(1, value_length(&after[1..]));
         }
-        after
+        let mut value = after_gap(after);
+        if value.len() == after.len() || value.starts_with('-') {
+            return after;
+        }
+        if word == "set" && is_secret_setting(short_value(value)) {
+            value = after_gap(&value[short_value(value).len()..]);
+        } else if !(introduces_secret(word)
+            || introduces_login(word) && short_value(value).contains(':'))
+        {
+            return after;
+        }
+        hide(after.len() - value.len(), value_length(value))
     }
 
     /// Drops the login and the query of a URL that has lost its scheme, and tokens in its path.
@@ -192,6 +233,10 @@ impl Redactor {
         };
         let (place, query) =
             url.split_once('?').map_or((url, ""), |(place, _)| (place, "?[redacted]"));
+        // Settings can follow an address, as in a connection string or a fragment.
+        let (place, settings) =
+            place.split_at(place.find([',', ';', '#', '&']).unwrap_or(place.len()));
+        let settings = Self::words(settings, false);
         let parts = place.split('/').map(|part| {
             if part.len() >= 16 && TOKENS.iter().any(|prefix| part.starts_with(prefix)) {
                 MARK
@@ -199,6 +244,6 @@ impl Redactor {
                 part
             }
         });
-        format!("{login}{}{query}", parts.collect::<Vec<_>>().join("/"))
+        format!("{login}{}{settings}{query}", parts.collect::<Vec<_>>().join("/"))
     }
 }

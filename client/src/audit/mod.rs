@@ -2,7 +2,7 @@
 
 mod describe;
 
-use std::io::IsTerminal;
+use std::io::{IsTerminal, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
@@ -150,9 +150,7 @@ impl Args {
                         .truncate(true)
                         .mode(0o600)
                         .open(&out);
-                    let written = file.and_then(|mut file| {
-                        std::io::Write::write_all(&mut file, page.html.as_bytes())
-                    });
+                    let written = file.and_then(|mut file| file.write_all(page.html.as_bytes()));
                     written.with_context(|| format!("cannot write {}", OsText::from(&out)))?;
                 }
             }
@@ -252,9 +250,11 @@ fn export(
         }
         print_lines(&page.events)?;
         if let Some(file) = cursor {
-            let draft = file.with_extension("new");
-            let saved = std::fs::write(&draft, format!("{}\n", page.cursor))
-                .and_then(|()| std::fs::rename(draft, file));
+            let folder = file.parent().unwrap_or(file);
+            let saved = tempfile::NamedTempFile::new_in(folder).and_then(|mut draft| {
+                writeln!(draft, "{}", page.cursor)?;
+                Ok(draft.persist(file)?)
+            });
             saved.with_context(|| format!("cannot save the cursor in {}", OsText::from(file)))?;
         }
         if page.cursor >= end {

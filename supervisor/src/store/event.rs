@@ -152,6 +152,11 @@ pub(super) fn head(db: &Connection) -> rusqlite::Result<Head> {
     Ok(last.optional()?.unwrap_or_default())
 }
 
+/// Whether the members of a JSON object begin with the one called `name`.
+fn is_first(name: &str, members: &str) -> bool {
+    members.split('"').nth(1) == Some(name)
+}
+
 /// A stored event, borrowed from `SELECT * FROM events`.
 pub(super) struct Row<'a> {
     pub seq: i64,
@@ -215,8 +220,11 @@ impl<'a> Row<'a> {
         }
         match self.detail.strip_prefix('{').and_then(|rest| rest.strip_suffix('}')) {
             Some("") => Ok(()),
-            Some(members) => write!(line, ",{members}"),
-            None => write!(line, r#","mangled":{}"#, serde_json::Value::from(self.detail)),
+            // A column that was moved into the detail would give the same line, and hide from searches.
+            Some(rest) if !members.iter().any(|(name, _)| is_first(name, rest)) => {
+                write!(line, ",{rest}")
+            }
+            _ => write!(line, r#","mangled":{}"#, serde_json::Value::from(self.detail)),
         }
     }
 

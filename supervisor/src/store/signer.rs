@@ -3,15 +3,17 @@
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Context, Result};
 use ed25519_dalek::{Signature, Signer, SigningKey, VerifyingKey};
+use rusqlite::{Connection, OptionalExtension};
 
 use super::Store;
-use super::event::Head;
+use super::event::{self, Head, Row};
 
 const KEY_FILE: &str = "signing.key";
+const HEAD_FILE: &str = "head";
 
 pub(super) fn make_key(folder: &Path) -> io::Result<()> {
     let (path, draft) = (folder.join(KEY_FILE), folder.join("signing.new"));
@@ -53,25 +55,61 @@ impl Store {
         })
     }
 
-    fn head_file(&self) -> PathBuf {
-        self.folder.join(format!("head-{}", self.trail))
-    }
-
-    /// The head outside the database, against which a rewrite of the database alone shows.
+    /// The head outside the database, against which a rewrite of the database alone shows. Nothing
+    /// in the database has a say in where it is looked for.
     pub(super) fn kept_head(&self) -> Option<Head> {
-        let file = File::open(self.head_file()).ok()?;
+        let file = File::open(self.folder.join(HEAD_FILE)).ok()?;
         file.lock_shared().ok()?;
         Head::parse(&io::read_to_string(&file).ok()?)
     }
 
     pub(super) fn keep_head(&self, head: &Head) -> io::Result<()> {
-        let file = File::options()
-            .write(true)
-            .create(true)
-            .truncate(false)
-            .mode(0o600)
-            .open(self.head_file())?;
+        let mut options = File::options();
+        options.write(true).create(true).truncate(false).mode(0o600);
+        let file = options.open(self.folder.join(HEAD_FILE))?;
         file.lock()?;
         file.write_all_at(format!("{:<90}\n", head.to_string()).as_bytes(), 0)
     }
+
+    /// The database's head, if the chain leads there from the kept one. Nothing else may be signed.
+    pub(super) fn head_to_sign(&self) -> Result<Option<Head>> {
+        let mut head = self.kept_head().unwrap_or_default();
+        if let Some((base, signature)) = self.read(base)?.filter(|(base, _)| base.seq >= head.seq) {
+            if !self.is_signed(&self.signing_key()?.verifying_key(), &base, true, &signature) {
+                return Ok(None);
+            }
+            head = base;
+        }
+        let (last, mut line) = (self.read(event::head)?, Vec::new());
+        while head.seq < last.seq {
+            // A few at a time, as runs wait for this connection.
+            let through = last.seq.min(head.seq + 128);
+            self.read(|db| {
+                let mut events = db.prepare_cached(
+                    "SELECT * FROM events WHERE seq > ? AND seq <= ? ORDER BY seq",
+                )?;
+                let mut events = events.query((head.seq, through))?;
+                while let Some(row) = events.next()?.and_then(|row| Row::read(row).ok()) {
+                    head =
+                        Head { seq: row.seq, hash: row.chain(&self.trail, &head.hash, &mut line) };
+                }
+                Ok(())
+            })?;
+            if head.seq != through {
+                return Ok(None);
+            }
+        }
+        Ok((head == last).then_some(head))
+    }
+}
+
+/// A head and its signature, from a row of `checkpoints`.
+pub(super) fn signed_head(row: &rusqlite::Row) -> rusqlite::Result<(Head, Vec<u8>)> {
+    Ok((Head::read(row)?, row.get(2).unwrap_or_default()))
+}
+
+/// Where the chain begins, if it has been pruned. Pruning leaves no checkpoint before that.
+pub(super) fn base(db: &Connection) -> rusqlite::Result<Option<(Head, Vec<u8>)>> {
+    let select = "SELECT seq, hash, signature FROM (SELECT * FROM checkpoints ORDER BY seq, is_base DESC LIMIT 1) WHERE is_base";
+    db.query_row(select, [], signed_head).optional()
 }

@@ -85,28 +85,23 @@ impl Store {
         if !self.unsigned.load(Relaxed) {
             return Ok(None);
         }
-        let (head, is_intact) = self.write(|change| {
-            // A head that the database no longer has is evidence, and is not replaced.
-            let is_intact = self.kept_head().map_or(Ok(true), |kept| has(change.db, &kept))?;
-            let signature = self
-                .sign(&change.head, false)
-                .map_err(|error| rusqlite::Error::ToSqlConversionFailure(error.into()))?;
-            change.db.execute(
-                "INSERT OR IGNORE INTO checkpoints VALUES (?, 0, ?, ?)",
-                (change.head.seq, change.head.hash, signature),
-            )?;
-            Ok((change.head.clone(), is_intact))
-        })?;
+        // A kept head that the chain no longer passes through is evidence, and is not replaced.
+        let Some(head) = self.head_to_sign()? else {
+            tracing::error!(
+                "not signing a trail that has been changed; run `pinfold audit verify`"
+            );
+            self.unsigned.store(false, Relaxed);
+            return self.sync(lifetime).map(|()| None);
+        };
+        let values = (head.seq, head.hash, self.sign(&head, false)?);
+        // Another supervisor may have pruned it meanwhile.
+        let insert =
+            "INSERT OR IGNORE INTO checkpoints SELECT seq, 0, ?2, ?3 FROM events WHERE seq = ?1";
+        self.write(|change| change.db.execute(insert, values))?;
         self.sync(lifetime)?;
         self.unsigned.store(self.read(event::head)? != head, Relaxed);
         // Only once the database is on the disk, or a power cut would look like a cut tail.
-        if is_intact {
-            self.keep_head(&head)?
-        } else {
-            tracing::error!(
-                "the trail lacks a head that was signed earlier; run `pinfold audit verify`"
-            )
-        }
+        self.keep_head(&head)?;
         Ok(Some(head.to_string()))
     }
 
@@ -147,12 +142,6 @@ impl Store {
 
 fn slice(db: &Connection, block: i64) -> rusqlite::Result<usize> {
     db.execute(&format!("INSERT OR IGNORE INTO slices {SLICES_OF_BLOCK}"), [block])
-}
-
-/// Whether the chain passes through `head`, or was pruned past it.
-fn has(db: &Connection, head: &Head) -> rusqlite::Result<bool> {
-    let select = "SELECT EXISTS (SELECT 1 FROM events WHERE seq = ?1 AND hash = ?2) OR ?1 < coalesce((SELECT min(seq) FROM events), 1)";
-    db.query_row(select, (head.seq, head.hash), |row| row.get(0))
 }
 
 /// The end of the run of old events at the start of the trail, and its length.

@@ -9,7 +9,7 @@ use rusqlite::OptionalExtension;
 
 use super::event::{Head, Row};
 use super::upkeep::{BLOCK, SLICES_OF_BLOCK};
-use super::{Reader, Store, failed};
+use super::{Reader, Store, failed, signer};
 
 /// A head that the chain must pass through, and where it was written down.
 type Witness = (Head, &'static str);
@@ -102,15 +102,7 @@ impl Reader<'_> {
 impl Walk<'_> {
     fn up_to(&mut self, last: i64, mut progress: impl FnMut(Checked)) -> Result<Option<Fault>> {
         let (db, store) = (&self.reader.db, self.reader.store);
-        let checkpoint = |row: &rusqlite::Row| {
-            Ok((Head::read(row)?, row.get::<_, Vec<u8>>(2).unwrap_or_default()))
-        };
-        let base = db.query_row(
-            "SELECT seq, hash, signature FROM checkpoints WHERE is_base ORDER BY seq DESC",
-            [],
-            checkpoint,
-        );
-        if let Some((base, signature)) = base.optional()? {
+        if let Some((base, signature)) = signer::base(db)? {
             if !store.is_signed(&self.key, &base, true, &signature) {
                 return fault(
                     base.seq,
@@ -121,7 +113,7 @@ impl Walk<'_> {
         }
         let first = self.head.seq;
         let mut heads = db.prepare("SELECT seq, hash, signature FROM checkpoints WHERE NOT is_base AND seq BETWEEN ? AND ? ORDER BY seq")?;
-        let mut heads = heads.query_map((first + 1, last), checkpoint)?;
+        let mut heads = heads.query_map((first + 1, last), signer::signed_head)?;
         let (mut next, mut newest) = (heads.next().transpose()?, None);
 
         let (mut postures, mut line) = (HashSet::new(), Vec::new());

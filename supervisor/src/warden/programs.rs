@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use pinfold_client::protocol::EventKind;
-use pinfold_policy::{EffectClass, OsText};
+use pinfold_policy::{EffectClass, OsText, Redactor};
 use pinfold_shim::syscalls::At;
 use rustix::fs::FileType;
 use serde_json::json;
@@ -12,16 +12,40 @@ use super::Warden;
 use super::tool::Tool;
 
 const MOST_ARGUMENTS: usize = 64;
+const MOST_VARIABLES: usize = 512;
 const MOST_BYTES: usize = 4096;
 
 impl Tool {
+    /// The first entries of a list of pointers that ends with a null.
+    fn pointers(&self, address: u64, most: usize) -> Vec<u64> {
+        let mut bytes = vec![0; 8 * most];
+        let length = self.memory(address, &mut bytes).unwrap_or(0);
+        let pointers = bytes[..length].as_chunks().0.iter().map(|bytes| u64::from_ne_bytes(*bytes));
+        pointers.take_while(|pointer| *pointer != 0).collect()
+    }
+
+    /// Adds the secrets of the program's environment, which a script may have read from a file.
+    /// What a tool calls a secret hides only this program's arguments.
+    fn learn_environment(&self, address: u64, mut redactor: Redactor) -> Redactor {
+        let pointers = self.pointers(address, MOST_VARIABLES);
+        let starts = self.starts(&pointers);
+        for (index, pointer) in pointers.into_iter().enumerate() {
+            let name = starts.get(index).and_then(|start| {
+                str::from_utf8(&start[..start.iter().position(|byte| *byte == b'=')?]).ok()
+            });
+            if name.is_none_or(Redactor::is_secret_variable)
+                && let Ok(entry) = self.string(pointer)
+                && let Some((name, value)) = String::from_utf8_lossy(&entry).split_once('=')
+            {
+                redactor.learn(name, value);
+            }
+        }
+        redactor
+    }
+
     fn argv(&self, address: u64) -> Vec<String> {
-        let mut pointers = [0; 8 * (MOST_ARGUMENTS + 1)];
-        let length = self.memory(address, &mut pointers).unwrap_or(0);
-        let pointers =
-            pointers[..length].as_chunks().0.iter().map(|bytes| u64::from_ne_bytes(*bytes));
         let (mut argv, mut bytes) = (Vec::new(), 0);
-        for pointer in pointers.take_while(|pointer| *pointer != 0) {
+        for pointer in self.pointers(address, MOST_ARGUMENTS + 1) {
             let word = self.string(pointer).unwrap_or_default();
             bytes += word.len();
             // A word that was cut could end in half of a secret, which would not be recognised.
@@ -82,7 +106,8 @@ impl Warden {
         self.ledger.note(tag, None, EventKind::Program, |redactor| {
             let pid = tool.call.thread;
             let parent = self.ledger.add_process(tag, pid, tool.ancestors(self.shim.0));
-            let argv = redactor.arguments(tool.argv(tool.call.args[at.1 + 1]));
+            let informed = tool.learn_environment(tool.call.args[at.1 + 2], redactor.clone());
+            let argv = informed.arguments(tool.argv(tool.call.args[at.1 + 1]));
             json!({ "pid": pid, "parent": parent, "program": redactor.text(&program.to_string_lossy()), "argv": argv })
         });
     }

@@ -17,6 +17,7 @@ use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags};
 use crate::sys::Trapped;
 
 const PAGE: usize = 4096;
+const START: usize = 48;
 
 pub struct Tool {
     proc: Arc<OwnedFd>,
@@ -51,13 +52,25 @@ impl Tool {
 
     /// Fills as much of `buffer` as the tool has mapped.
     pub fn memory(&self, address: u64, buffer: &mut [u8]) -> Result<usize, Errno> {
-        let remote = [RemoteIoVec { base: address as usize, len: buffer.len() }];
+        self.gather(&[RemoteIoVec { base: address as usize, len: buffer.len() }], buffer)
+    }
+
+    fn gather(&self, remote: &[RemoteIoVec], buffer: &mut [u8]) -> Result<usize, Errno> {
         let read = process_vm_readv(
             nix::unistd::Pid::from_raw(self.call.thread),
             &mut [IoSliceMut::new(buffer)],
-            &remote,
+            remote,
         );
         read.map_err(|errno| Errno::from_raw_os_error(errno as i32))
+    }
+
+    /// What lies at each address, in one call. It ends early at one that is not wholly mapped.
+    pub fn starts(&self, addresses: &[u64]) -> Vec<[u8; START]> {
+        let mut starts = vec![[0; START]; addresses.len()];
+        let remote = addresses.iter().map(|at| RemoteIoVec { base: *at as usize, len: START });
+        let read = self.gather(&remote.collect::<Vec<_>>(), starts.as_flattened_mut());
+        starts.truncate(read.unwrap_or(0) / START);
+        starts
     }
 
     /// A C string, cut short at the longest that a path can be.
