@@ -1,12 +1,13 @@
 """Surfaces, verbs, approvals and asks."""
 
 import json
+import time
 
 import pytest
 
 from support.rpc import Refused
-from support.servers import Forge, route
-from support.world import PYTHON, eventually
+from support.servers import Forge, Web, route
+from support.world import PYTHON, eventually, peak_kib
 
 
 def node(key, *after, **more):
@@ -231,3 +232,42 @@ def test_the_policys_ask_stands_whatever_the_space_says(world):
     world.pinfold("space", "set-autonomy", "work", "actFreely")
     world.run("git", "push", "origin", "main:topic", space="work").denied("gitPush")
     assert forge.branches() == ["main"]
+
+
+@pytest.mark.parametrize("size", [10, 100_000, 20_000_000])
+def test_an_ask_ends_with_its_tool(world, size):
+    site = world.mock(Web(name="site.test"))
+    route(world, {"site.test": site})
+    rpc = world.serve().connect()
+    rpc.call("space.create", name="work", worktree=world.repo, ask=["vendorSyncWrite"])
+    world.write("body", "x" * size)
+    upload = {"space": "work", "argv": ["curl", "-sHExpect:", "-Tbody", "https://site.test/a;key=1/b"]}
+    given_up = rpc.send("run", **upload)
+    assert pending(world)["request"]["target"] == "PUT site.test/a;[redacted]/b"
+    rpc.call("run.cancel", request=given_up)
+    eventually(lambda: not rpc.call("approvals.list")["approvals"])
+    waiting = rpc.send("run", **upload)
+    number = pending(world)["id"]
+    time.sleep(1.5)
+    rpc.call("approvals.decide", id=number, decision="approve")
+    assert rpc.answer(waiting)["stdout"] == "hello\n" and [len(seen.body) for seen in site.seen] == [size]
+
+
+def test_an_ask_says_what_it_does_not_show(world, forge):
+    world.host("for n in $(seq 70); do git tag t$n; done; git -C ../forge/project.git branch old")
+    world.start([world.binary, "run", "--space=work", "--", "git", "push", "--tags", "origin", ":old"])
+    request = pending(world)["request"]
+    assert "deletes" in request["operation"] and "more refs" in request["refs"][-1]
+
+
+def test_large_plans_do_not_pile_up_in_memory(daemon, rpc):
+    enter(rpc, "plan")
+
+    def plan(dependencies):
+        return {"goal": "g" * 500_000, "nodes": [{"key": "a", "title": "t"}, {"key": "b", "title": "t", "dependsOn": ["a"] * dependencies}]}
+
+    with pytest.raises(Refused, match="at most 10000 entries of dependsOn"):
+        rpc.verb("submit_plan", **plan(10_001))
+    for _ in range(100):
+        rpc.verb("submit_plan", **plan(10_000))
+    assert peak_kib(daemon.process.pid) < 60_000

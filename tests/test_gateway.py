@@ -225,3 +225,31 @@ print(urllib.request.urlopen("https://site.test/").status)
 print(len(slow[0].recv(100)) < 100)"""
     assert world.py(code, mode="plan").ok().out.split() == ["400", "400", "431", "400", "200", "True"]
     assert site.requests == ["GET /"]
+
+
+@pytest.mark.parametrize("connection", ["HTTPSConnection('site.test')", "HTTPConnection('127.77.0.1', 777)"], ids=["direct", "proxy"])
+def test_bare_characters_in_a_query_are_encoded_and_bodies_are_not(world, site, connection):
+    code = f"""
+import http.client
+client = http.client.{connection}
+for method, body in [("GET", None), ("POST", b'<"a">' * 100000), ("GET", None), ("POST", iter([b'"', b'>'])), ("GET", None)]:
+    client.request(method, 'https://site.test/s?q="a"+stars:>1', body); assert client.getresponse().read()"""
+    world.py(code, deny="gitPush").clean()
+    assert [seen.path for seen in site.seen] == ["/s?q=%22a%22+stars:%3E1"] * 5
+    assert [seen.body for seen in site.seen if seen.body] == [b'<"a">' * 100000, b'">']
+
+
+def test_a_pipelined_body_is_not_taken_for_a_request_line(world, site):
+    code = r"""
+import socket, ssl, time
+client = ssl.create_default_context().wrap_socket(socket.create_connection(("site.test", 443)), server_hostname="site.test")
+client.sendall(b'GET / HTTP/1.1\r\n\r\nPOST / HTTP/1.1\r\nContent-Length: 3\r\nConnection: close\r\n\r\n'); client.sendall(b'<">')
+client.makefile("rb").read()"""
+    world.py(code, deny="gitPush").clean()
+    assert [seen.body for seen in site.seen] == [b"", b'<">']
+
+
+def test_an_endless_method_is_not_stored(world, site):
+    assert "at most 32" in world.run("curl", "-sX", "A" * 33, "https://site.test/", deny="gitPush").out
+    world.run("curl", "-sX", "A" * 32, "https://site.test/", deny="gitPush")
+    assert [event["method"] for event in world.events("request")] == ["A" * 32]

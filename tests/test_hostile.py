@@ -1,13 +1,12 @@
 """Ways out that a hostile tool or caller would try."""
 
 import json
-import re
 import time
 
 import pytest
 
 from support.rpc import Refused
-from support.world import PYTHON, eventually, processes_with, unique_seconds
+from support.world import PYTHON, eventually, peak_kib, processes_with, unique_seconds
 
 
 def test_a_tool_cannot_write_into_its_callers_input(world):
@@ -185,7 +184,7 @@ def test_redaction_of_the_worst_text_stays_small(daemon):
     for _ in range(20):
         assert rpc.call("run", space="work", argv=["true", "-u=x," * 25_000], env=env)["exit_code"] == 0
         assert rpc.call("run", space="work", argv=["true", "[redacted]" * 12_000], env=env)["exit_code"] == 0
-    assert int(re.search(r"VmHWM:\s*(\d+)", open(f"/proc/{daemon.process.pid}/status").read())[1]) < 60_000
+    assert peak_kib(daemon.process.pid) < 60_000
 
 
 def test_stopping_a_space_ends_a_run_that_is_starting(daemon):

@@ -1,6 +1,7 @@
 """`pinfold mcp`, through the official client."""
 
 import asyncio
+import re
 
 import pytest
 from mcp import Client, StdioServerParameters
@@ -67,6 +68,10 @@ async def test_file_tools(world, client):
     assert (await text(client, "read_file", path="new/dos.txt", offset=2, limit=1)).startswith("d\r\n[there is more")
     world.write(".gitignore", "new\n")
     assert (await text(client, "list_files", glob="*.txt")).split() == ["file.txt", "src/lib.txt"]
+    assert await text(client, "list_files", glob="./src/*.txt") == "src/lib.txt\n"
+    assert "lib.txt" not in await text(client, "list_files", glob="!src")
+    world.write("long", "é" * 1000 + "needle" + "é" * 1000)
+    assert re.fullmatch(r"long:1:\[…\]é+needleé+\[…\]\n", await text(client, "search", pattern="needle"))
     assert "No such file" in await text(client, "read_file", fails=True, path="missing")
     assert 'did you mean "path"' in await text(client, "read_file", fails=True, pth="file.txt")
     assert "pattern" in await text(client, "search", fails=True, pattern="(")
@@ -104,7 +109,7 @@ def test_older_clients_hear_of_changes_and_fetch_works_in_plan(world):
             [space] = world.pinfold("space", "list", "--json").json()
             world.pinfold("space", "set-mode", space["name"], "plan")
             assert "tools/list_changed" in str(await asyncio.wait_for(heard.get(), 10))
-            assert await text(client, "fetch", url="https://site.test/") == "hello\n"
+            assert await text(client, "fetch", url="https://site.test/?q=a stars:>1") == "hello\n"
 
     asyncio.run(session())
 

@@ -51,6 +51,10 @@ def processes_with(word):
     return found
 
 
+def peak_kib(pid):
+    return int(Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()[0])
+
+
 def unique_seconds():
     """An argument for `sleep` by which a test finds its own process."""
     return f"300.{int.from_bytes(os.urandom(4))}"

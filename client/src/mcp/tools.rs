@@ -5,6 +5,7 @@ use std::io::{self, BufRead, BufReader, Read};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
+use grep_matcher::Matcher;
 use grep_regex::RegexMatcherBuilder;
 use grep_searcher::{BinaryDetection, SearcherBuilder, sinks};
 use ignore::overrides::OverrideBuilder;
@@ -13,6 +14,7 @@ use parking_lot::Mutex;
 use pinfold_policy::harness::{
     self, Builtin, EditFile, Fetch, ListFiles, ReadFile, Search, WriteFile,
 };
+use pinfold_policy::request::escape_loose;
 use serde::de::DeserializeOwned;
 use ureq::tls::{Certificate, RootCerts, TlsConfig};
 
@@ -84,6 +86,23 @@ fn read_file(ReadFile { path, offset, limit }: ReadFile) -> Result<String> {
     Ok(text)
 }
 
+/// A model writes `./src` where a glob has `/src`.
+fn anchored(glob: &str) -> String {
+    let (negation, pattern) = glob.split_at(usize::from(glob.starts_with('!')));
+    format!(
+        "{negation}{}",
+        pattern.strip_prefix('.').filter(|rest| rest.starts_with('/')).unwrap_or(pattern)
+    )
+}
+
+/// The part of a line around `at`, with a mark where it is cut.
+fn excerpt(line: &str, at: usize) -> String {
+    let start = if line.len() > LONGEST_MATCH { at.saturating_sub(LONGEST_MATCH / 3) } else { 0 };
+    let [start, end] = [start, start + LONGEST_MATCH].map(|at| line.floor_char_boundary(at));
+    let mark = |is_cut| if is_cut { "[…]" } else { "" };
+    format!("{}{}{}", mark(start > 0), &line[start..end], mark(end < line.len()))
+}
+
 /// Calls a visitor of each thread's own on each file, until enough lines have been found.
 fn walk<V: FnMut(&Path) -> Vec<String> + Send>(
     root: Option<String>,
@@ -93,19 +112,20 @@ fn walk<V: FnMut(&Path) -> Vec<String> + Send>(
     let root = root.unwrap_or_else(|| ".".into());
     fs::metadata(&root)?;
     let mut globs = OverrideBuilder::new(&root);
-    glob.map(|glob| globs.add(&glob).map(drop)).transpose().context("glob")?;
+    glob.map(|glob| globs.add(&anchored(&glob)).map(drop)).transpose().context("glob")?;
     let (globs, found) = (globs.build()?, Mutex::new((Vec::new(), 0)));
     WalkBuilder::new(&root)
         .hidden(false)
-        .filter_entry(|entry| entry.file_name() != ".git")
+        .filter_entry(move |entry| {
+            let is_folder = entry.file_type().is_some_and(|kind| kind.is_dir());
+            entry.file_name() != ".git" && !globs.matched(entry.path(), is_folder).is_ignore()
+        })
         .build_parallel()
         .run(|| {
-            let (mut visit, found, globs) = (visitor(), &found, &globs);
+            let (mut visit, found) = (visitor(), &found);
             Box::new(move |entry| {
-                let is_wanted = |entry: &ignore::DirEntry| {
-                    entry.file_type().is_some_and(|kind| !kind.is_dir())
-                        && !globs.matched(entry.path(), false).is_ignore()
-                };
+                let is_wanted =
+                    |entry: &ignore::DirEntry| entry.file_type().is_some_and(|kind| !kind.is_dir());
                 let Some(entry) = entry.ok().filter(is_wanted) else { return WalkState::Continue };
                 let lines = visit(entry.path().strip_prefix(".").unwrap_or(entry.path()));
                 let (files, count) = &mut *found.lock();
@@ -147,11 +167,8 @@ fn search(Search { pattern, path, glob, ignore_case }: Search) -> Result<String>
         move |file: &Path| {
             let mut lines = Vec::new();
             let keep = sinks::Lossy(|number, line: &str| {
-                lines.push(format!(
-                    "{}:{number}:{}",
-                    file.display(),
-                    line[..line.floor_char_boundary(LONGEST_MATCH)].trim_end()
-                ));
+                let at = matcher.find(line.as_bytes()).ok().flatten().map_or(0, |it| it.start());
+                lines.push(format!("{}:{number}:{}", file.display(), excerpt(line.trim_end(), at)));
                 Ok(lines.len() <= MOST_LINES)
             });
             if file.is_file() {
@@ -180,6 +197,7 @@ fn fetch(Fetch { url }: Fetch) -> Result<String> {
         .user_agent("pinfold")
         .build()
         .new_agent();
+    let url = String::from_utf8(escape_loose(url.replace(' ', "%20").as_bytes()))?;
     let (mut response, mut body) = (agent.get(&url).call()?, Vec::new());
     response.body_mut().as_reader().take(MOST_OUTPUT as u64 + 1).read_to_end(&mut body)?;
     let text = String::from_utf8_lossy(&body).into_owned();

@@ -10,6 +10,7 @@ use super::{FieldError, filled};
 use crate::UnknownName;
 
 pub const MOST_NODES: usize = 1000;
+const MOST_DEPENDENCIES: usize = 10_000;
 
 /// The key of the step that ends an orchestration's work list.
 const SYNTHESIS: &str = "synthesis";
@@ -144,6 +145,10 @@ fn index<'a>(
 
 fn waves(field: &str, nodes: &[Node]) -> Result<Vec<Vec<Node>>, FieldError> {
     let positions = index(field, nodes.iter().map(|node| &node.key))?;
+    if nodes.iter().map(|node| node.depends_on.len()).sum::<usize>() > MOST_DEPENDENCIES {
+        let most = format_args!("may have at most {MOST_DEPENDENCIES} entries of dependsOn in all");
+        return Err(FieldError::new(field, most));
+    }
     let mut followers = vec![Vec::new(); nodes.len()];
     for (at, node) in nodes.iter().enumerate() {
         filled(format_args!("{field}[{at}].title"), &node.title)?;

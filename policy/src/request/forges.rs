@@ -4,7 +4,9 @@
 //! PATCH, and no real call is lost by it.
 
 use super::head::Methods as M;
-use super::quick_actions::{edit_merge_request, open_merge_request, write_issue};
+use super::quick_actions::{
+    comment_on_commit, edit_merge_request, open_merge_request, write_issue,
+};
 use super::rule::{Table, by_body, rule};
 use super::verdict::{
     CHANGE_REF, EDIT_PR, Effect, ISSUE_OR_PR, MERGE_PR, OPEN_PR, PUSH, RELEASE, UPDATE_PR_BRANCH,
@@ -12,7 +14,6 @@ use super::verdict::{
 };
 
 const SETTINGS: Effect = Effect::known(VENDOR, "change a repository's settings");
-const COMMIT_COMMENT: Effect = Effect::known(VENDOR, "comment on a commit");
 const WIKI: Effect = Effect::known(PUSH.union(VENDOR), "write to a wiki's repository");
 const MIRROR: Effect = Effect::known(PUSH.union(VENDOR), "mirror or import a repository");
 const DELETE_REPOSITORY: Effect = Effect::known(PUSH.union(VENDOR), "delete a repository");
@@ -65,7 +66,11 @@ pub(super) const GITLAB: Table = Table {
         by_body(M::UNSAFE, "projects/*/issues/*", write_issue),
         by_body(M::UNSAFE, "projects/*/issues/*/notes|discussions/**", write_issue),
         rule(M::UNSAFE, "projects/*/issues/**", WRITE_ISSUE),
-        rule(M::UNSAFE, "projects/*/repository/commits/*/comments|discussions/**", COMMIT_COMMENT),
+        by_body(
+            M::UNSAFE,
+            "projects/*/repository/commits/*/comments|discussions/**",
+            comment_on_commit,
+        ),
         rule(M::UNSAFE, "projects/*/repository/branches/*/protect|unprotect", SETTINGS),
         rule(M::UNSAFE, "projects/*/repository/branches|tags|merged_branches/**", CHANGE_REF),
         rule(M::UNSAFE, "projects/*/repository/**", WRITE_CONTENTS),
@@ -79,7 +84,7 @@ pub(super) const GITLAB: Table = Table {
 const RENDER: Effect = Effect::read("render Markdown");
 const RELEASE_NOTES: Effect = Effect::read("draft release notes");
 
-/// POSTs that only compute text. Gitea and GitLab may be installed one folder down.
+/// POSTs that only read or compute text. Gitea and GitLab may be installed one folder down.
 pub(super) const RENDERING: Table = Table {
     roots: &[],
     rules: &[
@@ -89,6 +94,7 @@ pub(super) const RENDERING: Table = Table {
         rule(M::POST, "api/v1|v3/markdown/raw", RENDER),
         rule(M::POST, "*/api/v1|v4/markdown|markup", RENDER),
         rule(M::POST, "*/api/v1/markdown/raw", RENDER),
+        rule(M::POST, "api/v1/repos/*/*/file-contents", Effect::read("read several files")),
         rule(M::POST, "repos/*/*/releases/generate-notes", RELEASE_NOTES),
         rule(M::POST, "api/v3/repos/*/*/releases/generate-notes", RELEASE_NOTES),
     ],

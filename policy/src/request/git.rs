@@ -18,6 +18,9 @@ pub(super) const TRANSPORT: Table = Table {
         rule(M::GET.or(M::PROBE), "**/info/refs", PUSH_ADVERTISEMENT).when(asks_to_push),
         by_body(M::UNSAFE, "**/git-receive-pack", receive_pack::judge),
         by_body(M::POST, "**/git-upload-pack", fetch).when(is_sent_as_fetch),
+        by_body(M::POST, "**/git-upload-archive", archive).when(|head, _| {
+            head.has_media_type("application/x-git-upload-archive-request") && head.has_no_query()
+        }),
         // An LFS server may live at any address. Away from the usual one, its media type marks it.
         by_body(M::POST, "**/lfs/objects/batch", lfs::batch),
         by_body(M::POST, "**/objects/batch", lfs::batch).when(lfs::is_api_call),
@@ -59,6 +62,13 @@ fn fetch(head: &Head, body: Body) -> Verdict {
         Err(_) => body.complete && body.bytes.is_empty(),
     });
     if is_fetch { Effect::read("git fetch") } else { UNKNOWN_WRITE }.into()
+}
+
+fn archive(head: &Head, body: Body) -> Verdict {
+    let is_archive = body.decode(head).is_some_and(|body| {
+        matches!(Packets(&body.bytes).next_line(), Ok(Some(line)) if line.starts_with(b"argument "))
+    });
+    if is_archive { Effect::read("git archive") } else { UNKNOWN_WRITE }.into()
 }
 
 /// git writes an object under a longer temporary name and then moves it.

@@ -106,7 +106,7 @@ impl Call {
     /// The client's choice of operation is not trusted: every one in the document counts.
     fn document(&mut self, source: &str) {
         self.documents += 1;
-        if self.is_safe && !source.contains("mutation") {
+        if self.is_safe && !(source.contains("mutation") && source.contains('{')) {
             return;
         }
         let parsed = (self.documents <= MAX_DOCUMENTS).then(|| document::parse(source)).flatten();

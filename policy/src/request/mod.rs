@@ -24,20 +24,20 @@ mod verdict;
 
 pub use body::{Body, MAX_BODY};
 pub use head::Head;
-pub use path::{BadPath, normalise_path};
+pub use path::{BadPath, escape_loose, normalise_path};
 pub use verdict::{Shape, Verdict};
 
 use head::Methods;
-use rule::Index;
+use rule::{Hit, Index};
 use std::sync::LazyLock;
 use verdict::{ANY_WRITE, Effect, READ, UNKNOWN_WRITE};
 
 static INDEX: LazyLock<Index> = LazyLock::new(|| {
     Index::new(&[
-        git::TRANSPORT,
         graphql::ENDPOINTS,
         forges::GITHUB_AND_GITEA,
         forges::GITLAB,
+        git::TRANSPORT,
         forges::RENDERING,
         packages::DOWNLOADS,
         packages::REGISTRY_CALLS,
@@ -49,9 +49,21 @@ pub fn needs_body(head: &Head) -> bool {
     INDEX.hits(head).iter().any(|hit| hit.rule.needs_body())
 }
 
-/// Whether this is the request with which git opens a push. git shows its user a refusal of it.
-pub fn is_push_advertisement(head: &Head) -> bool {
-    INDEX.hits(head).iter().any(|hit| hit.rule.is(git::PUSH_ADVERTISEMENT))
+/// Whether this is one of the two requests with which git opens a push, and can be nothing else.
+/// Neither changes anything.
+pub fn is_push_preamble(head: &Head, body: Body) -> bool {
+    let is_probe = || {
+        head.methods() == Methods::POST
+            && head.path.ends_with("/git-receive-pack")
+            && head.has_no_query()
+            && head.has_media_type("application/x-git-receive-pack-request")
+            && (body.bytes, body.complete) == (b"0000", true)
+    };
+    let is_advertisement = |hit: &Hit| {
+        !head.methods().overlaps(Methods::UNSAFE) && hit.rule.is(git::PUSH_ADVERTISEMENT)
+    };
+    !head.overrides_path()
+        && matches!(&INDEX.hits(head)[..], [hit] if hit.literal && (is_advertisement(hit) || is_probe()))
 }
 
 /// Every class that the request is or might be.

@@ -1,6 +1,6 @@
 //! The GraphQL mutations of GitHub and GitLab, by root field.
 
-use super::quick_actions::{Actions, ON_ISSUE, ON_MERGE_REQUEST};
+use super::quick_actions::{Actions, ON_COMMIT, ON_ISSUE, ON_MERGE_REQUEST};
 use super::verdict::{
     CHANGE_REF, EDIT_PR, Effect, ISSUE_OR_PR, MERGE_PR, OPEN_PR, OPEN_PR_AND_BRANCH, RELEASE,
     UPDATE_PR_BRANCH, VENDOR, WRITE_CONTENTS, WRITE_ISSUE,
@@ -51,6 +51,7 @@ const WITH_QUICK_ACTIONS: &[(Actions, &[&str])] = &[
     (ON_ISSUE, &["createIssue", "updateIssue", "*workItem"]),
     (ON_MERGE_REQUEST, &["createNote", "updateNote", "createDiscussion", "*DiffNote"]),
     (ON_MERGE_REQUEST, &["*mergeRequest"]),
+    (ON_COMMIT, &["createNote", "updateNote", "createDiscussion", "*DiffNote"]),
 ];
 
 pub(super) fn effect(name: &str) -> Effect {

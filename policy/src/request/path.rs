@@ -51,6 +51,18 @@ pub fn normalise_path(raw: &str) -> Result<String, BadPath> {
     Ok(path)
 }
 
+/// Percent-encodes the characters that people leave bare in a URL and that strict parsers refuse.
+pub fn escape_loose(text: &[u8]) -> Vec<u8> {
+    let mut escaped = Vec::with_capacity(text.len());
+    for byte in text {
+        match byte {
+            b'"' | b'<' | b'>' | b'`' => escaped.extend(percent_encode_byte(*byte).as_bytes()),
+            _ => escaped.push(*byte),
+        }
+    }
+    escaped
+}
+
 fn respell(raw: &str) -> Result<String, BadPath> {
     let mut spelled = String::with_capacity(raw.len().min(MAX_PATH));
     let mut bytes = raw.bytes().enumerate();

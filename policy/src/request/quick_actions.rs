@@ -4,14 +4,15 @@ use super::body::Body;
 use super::fields::Fields;
 use super::head::Head;
 use super::verdict::{
-    EDIT_PR, Effect, MERGE_PR, OPEN_PR, OPEN_PR_AND_BRANCH, Shape, UPDATE_PR_BRANCH, Verdict,
-    WRITE_ISSUE,
+    CHANGE_REF, EDIT_PR, Effect, MERGE_PR, OPEN_PR, OPEN_PR_AND_BRANCH, Shape, UPDATE_PR_BRANCH,
+    VENDOR, Verdict, WRITE_ISSUE,
 };
 
 /// The actions that reach beyond the class of the text that holds them.
 pub(super) type Actions = &'static [(&'static str, Effect)];
 
 pub(super) const ON_ISSUE: Actions = &[("create_merge_request", OPEN_PR_AND_BRANCH)];
+pub(super) const ON_COMMIT: Actions = &[("tag", CHANGE_REF)];
 pub(super) const ON_MERGE_REQUEST: Actions = &[
     ("merge", MERGE_PR),
     ("ship", MERGE_PR),
@@ -22,6 +23,10 @@ pub(super) const ON_MERGE_REQUEST: Actions = &[
 
 pub(super) fn write_issue(head: &Head, body: Body) -> Verdict {
     judge(WRITE_ISSUE, ON_ISSUE, head, body)
+}
+
+pub(super) fn comment_on_commit(head: &Head, body: Body) -> Verdict {
+    judge(Effect::known(VENDOR, "comment on a commit"), ON_COMMIT, head, body)
 }
 
 pub(super) fn open_merge_request(head: &Head, body: Body) -> Verdict {

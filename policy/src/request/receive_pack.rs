@@ -106,9 +106,14 @@ fn update(line: &[u8], verdict: &mut Verdict) -> Option<()> {
     if REVIEW_REFS.iter().any(|prefix| name.starts_with(prefix)) {
         verdict.merge(OPENS);
     }
-    if verdict.refs.len() < MAX_REFS {
-        let printable = |it: char| if it.is_control() { char::REPLACEMENT_CHARACTER } else { it };
-        verdict.refs.push(name.chars().take(MAX_REF_LENGTH).map(printable).collect());
+    if new.bytes().all(|digit| digit == b'0') && verdict.classes == PUSH {
+        verdict.operation = "git push that deletes a ref";
+    }
+    let printable = |it: char| if it.is_control() { char::REPLACEMENT_CHARACTER } else { it };
+    match verdict.refs.len() {
+        ..MAX_REFS => verdict.refs.push(name.chars().take(MAX_REF_LENGTH).map(printable).collect()),
+        MAX_REFS => verdict.refs.push("[and more refs, which are not shown]".into()),
+        _ => {}
     }
     Some(())
 }

@@ -52,11 +52,11 @@ fn a_write_cannot_pass_as_a_fetch() {
 fn the_advertisement_is_a_push() {
     for query in ["service=git-receive-pack", "service=x&service=git-%72eceive-pack"] {
         let line = format!("GET /r/info/refs?{query}");
-        assert!(with_head(&line, &[], is_push_advertisement));
+        assert!(is_preamble(&line, &[], ""));
         expect(PUSH, &line);
     }
-    assert!(!with_head("GET /r/info/refs?service=git-upload-pack", &[], is_push_advertisement));
-    assert!(!with_head(RECEIVE, &[], is_push_advertisement));
+    assert!(!is_preamble("GET /r/info/refs?service=git-upload-pack", &[], ""));
+    assert!(!is_preamble(RECEIVE, &[], ""));
 }
 
 #[test]
@@ -92,7 +92,7 @@ fn a_push_may_open_or_merge_a_pull_request() {
     let mut many = vec!["refs/heads/a"; 100];
     many.push("refs/for/main");
     let verdict = send(RECEIVE, &[], push(&many, &[]));
-    assert_eq!((verdict.classes, verdict.refs.len()), (PUSH.union(CREATE), 64));
+    assert_eq!((verdict.classes, verdict.refs.len()), (PUSH.union(CREATE), 64 + 1));
 
     let lines = ["push-cert\0", "nonce 1\n\n", &update("refs/f"), "or/x\n", "push-cert-end\n"];
     let signed = send(RECEIVE, &[], lines.map(packet).concat() + "0000PACK");
@@ -140,4 +140,30 @@ fn lfs_goes_by_direction() {
     let store = format!("PUT /media/{}", "a".repeat(64));
     assert_eq!(send(&store, &[("user-agent", "git-lfs/3.6")], "").classes, PUSH);
     expect(VENDOR, &store);
+}
+
+fn is_preamble(line: &str, headers: &[Header], body: &str) -> bool {
+    let body = Body { bytes: body.as_bytes(), complete: true };
+    with_head(line, headers, |head| is_push_preamble(head, body))
+}
+
+#[test]
+fn no_write_passes_for_a_preamble() {
+    let push = [("content-type", "application/x-git-receive-pack-request")];
+    assert!(is_preamble(RECEIVE, &push, "0000"));
+    assert!(!is_preamble(RECEIVE, &[FORM], "0000"));
+    assert!(!is_preamble("POST /r/git-receive-pack?content=x", &push, "0000"));
+    assert!(!is_preamble("POST /repos/o/r/contents/git-receive-pack", &push, "0000"));
+    let as_get = [("x-http-method", "GET")];
+    assert!(!is_preamble("PUT /r/info/refs?service=git-receive-pack", &as_get, "{}"));
+}
+
+#[test]
+fn an_archive_is_a_read() {
+    let (line, kind) = (
+        "POST /r/git-upload-archive",
+        [("content-type", "application/x-git-upload-archive-request")],
+    );
+    assert_eq!(send(line, &kind, "0012argument HEAD\n0000").classes, READ);
+    assert_eq!(send(line, &kind, "{}").classes, VENDOR);
 }

@@ -5,7 +5,7 @@ use std::io::Write;
 use flate2::Compression;
 use flate2::write::{GzEncoder, ZlibEncoder};
 use pinfold_policy::request::{
-    BadPath, Body, Head, MAX_BODY, Shape, Verdict, classify, is_push_advertisement, needs_body,
+    BadPath, Body, Head, MAX_BODY, Shape, Verdict, classify, is_push_preamble, needs_body,
     normalise_path,
 };
 use pinfold_policy::{ClassSet, EffectClass};

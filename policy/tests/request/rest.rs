@@ -78,3 +78,21 @@ fn other_writes_are_unknown_and_stream() {
         }
     }
 }
+
+#[test]
+fn a_comment_on_a_commit_can_make_a_tag() {
+    let line = "POST /api/v4/projects/1/repository/commits/abc/discussions";
+    assert_eq!(send(line, &[FORM], "body=/tag+v9").classes, VENDOR.union(PUSH));
+    assert_eq!(send(line, &[FORM], "body=a+tag").classes, VENDOR);
+}
+
+#[test]
+fn reads_that_look_like_writes() {
+    expect(READ, "POST /api/v1/repos/o/r/file-contents\nGET /docs/graphql?query=mutation");
+}
+
+#[test]
+fn a_forges_own_name_for_a_call_comes_first() {
+    let verdict = send("DELETE /repos/o/r/git/refs/heads/topic", &[], "");
+    assert_eq!(verdict.operation, "change a branch or tag");
+}

@@ -12,6 +12,7 @@ use pinfold_policy::posture::Network;
 use pinfold_shim::Pins;
 use pinfold_shim::protocol::{Notice, Plan};
 use pinfold_wire::Inbox;
+use rustix::process::Pid;
 use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
 
@@ -39,6 +40,7 @@ struct Ready {
     control: UnixStream,
     inbox: Inbox,
     shim: Arc<OwnedFd>,
+    pid: Pid,
     sockets: Vec<OwnedFd>,
 }
 
@@ -98,7 +100,7 @@ impl Cell {
                 Err(error) => _ = tell_ready.send(Err(error)),
             }
         });
-        let Ready { control, inbox, shim, mut sockets } = ready.await??;
+        let Ready { control, inbox, shim, pid, mut sockets } = ready.await??;
 
         let (closing, ended) = (CancellationToken::new(), CancellationToken::new());
         let link = Arc::new(Link {
@@ -138,7 +140,7 @@ impl Cell {
             )?;
         }
         if let Some(gateway) = gateway {
-            gateway.serve(sockets, cell.closing())?;
+            gateway.serve(pid, sockets, cell.closing())?;
         }
         Ok(cell)
     }
@@ -170,6 +172,6 @@ fn confine(
     let (listener, pins) = (sockets.remove(0), Pins(sockets.remove(0)));
     let warden = Warden::enter(charge, shim.pid, shim.handle.clone(), listener, pins)
         .context("entering it to watch")?;
-    let ready = Ready { control, inbox, shim: shim.handle.clone(), sockets };
+    let ready = Ready { control, inbox, shim: shim.handle.clone(), pid: shim.pid, sockets };
     Ok((shim, warden, ready))
 }

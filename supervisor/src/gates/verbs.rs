@@ -85,7 +85,7 @@ impl Agent<'_> {
     fn submit_plan(&self, plan: Plan) -> Result<Value, Error> {
         let work = plan.compile().map_err(invalid)?;
         let approval = self.supervisor.store.attempt(|change| {
-            for earlier in change.approvals(self.space.id, ApprovalKind::Plan)? {
+            for earlier in change.approvals(self.space.id, ApprovalKind::Plan, None)? {
                 if earlier.agent == self.name && earlier.status == ApprovalStatus::Pending {
                     change.set_status(earlier.id, ApprovalStatus::Expired, None)?;
                 }
@@ -99,7 +99,7 @@ impl Agent<'_> {
     fn propose(&self, proposal: Orchestration) -> Result<Value, Error> {
         let work = proposal.compile().map_err(invalid)?;
         let approval = self.supervisor.store.attempt(|change| {
-            let earlier = change.approvals(self.space.id, ApprovalKind::Orchestration)?;
+            let earlier = change.approvals(self.space.id, ApprovalKind::Orchestration, None)?;
             if let Some(last) = earlier.iter().find(|last| last.agent == self.name && now_ms() - last.opened_ms < PROPOSAL_GAP_MS) {
                 let advice = format!("you proposed orchestration {} less than two minutes ago; merge the two into one proposal, and send that later", last.id);
                 return Err(Code::CONFLICT.because(advice).into());
@@ -112,7 +112,8 @@ impl Agent<'_> {
 
     async fn exit_plan_mode(&self, exit: ExitPlanMode) -> Result<Value, Error> {
         let (approval, last) = self.supervisor.store.attempt(|change| {
-            let last = change.approvals(self.space.id, ApprovalKind::PlanExit)?.into_iter().next();
+            let last = change.approvals(self.space.id, ApprovalKind::PlanExit, None)?;
+            let last = last.first().map(|last| change.approval(last.id)).transpose()?;
             let status = last.as_ref().map(|last| last.status);
             let approval = match last {
                 Some(last) if last.status == ApprovalStatus::Pending => last,
@@ -149,18 +150,11 @@ impl Agent<'_> {
         question.check().map_err(invalid)?;
         let opening = self.opening(ApprovalKind::Question, &question, ());
         let approval = self.supervisor.store.attempt(|change| {
-            let earlier = change
-                .approvals(self.space.id, ApprovalKind::Question)?
-                .into_iter()
-                .find(|earlier| {
-                    earlier.agent == self.name
-                        && earlier.request == opening.request
-                        && matches!(
-                            earlier.status,
-                            ApprovalStatus::Pending | ApprovalStatus::Approved
-                        )
-                });
-            earlier.map_or_else(|| change.open_approval(opening), Ok)
+            let same = change.approvals(self.space.id, opening.kind, Some(&opening.request))?;
+            match same.iter().find(|earlier| earlier.agent == self.name) {
+                Some(earlier) => Ok(change.approval(earlier.id)?),
+                None => change.open_approval(opening),
+            }
         })?;
         let approval = self.supervisor.outcome(approval.id).await?;
         self.supervisor.use_grant(approval.id)?;

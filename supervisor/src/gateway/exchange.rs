@@ -2,6 +2,7 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use hyper::body::{Body as _, Incoming};
 use hyper::header::{self, HeaderMap, HeaderName, HeaderValue};
@@ -9,16 +10,19 @@ use hyper::http::request::Parts;
 use hyper::{Method, Request, Response, StatusCode, Version};
 use parking_lot::Mutex;
 use pinfold_policy::network::Endpoint;
-use pinfold_policy::request::{self, Body, Head, Verdict};
+use pinfold_policy::request::{self, Head, Verdict};
 use tokio::time::timeout;
 
 use super::body::Payload;
+use super::lenient::Turn;
 use super::refusal::Refusal;
 use super::upstream::Link;
 use super::{Client, PATIENCE};
 
 /// Past this size a body is classified away from the threads that carry traffic.
 const SMALL_BODY: usize = 16 << 10;
+
+const LONGEST_METHOD: usize = 32;
 
 /// These are about one connection, so they are not passed on.
 const HOP_BY_HOP: [&str; 11] = [
@@ -63,6 +67,7 @@ pub struct Exchange {
     target: Option<Target>,
     link: Mutex<Option<Link>>,
     admitted: Mutex<Option<Endpoint>>,
+    pub turn: Turn,
 }
 
 fn drop_hop_by_hop(headers: &mut HeaderMap) {
@@ -95,30 +100,46 @@ fn with_head<T>(parts: &Parts, work: impl FnOnce(&Head) -> T) -> T {
 
 impl Exchange {
     pub fn new(client: Client, target: Option<Target>) -> Self {
-        Self { client, target, link: Mutex::default(), admitted: Mutex::default() }
+        Self {
+            client,
+            target,
+            link: Mutex::default(),
+            admitted: Mutex::default(),
+            turn: Turn::new(),
+        }
     }
 
-    pub async fn answer(
+    /// The connection reads the body before it polls the answer, so the turn ends at once.
+    pub fn answer(
         self: Arc<Self>,
         request: Request<Incoming>,
-    ) -> Result<Response<Payload>, Infallible> {
-        let (mut parts, body) = request.into_parts();
-        let (mut body, holds_back) =
-            (Payload::streaming(body), parts.headers.contains_key(header::EXPECT));
+    ) -> impl Future<Output = Result<Response<Payload>, Infallible>> {
+        self.turn.set(false);
+        let (parts, body) = request.map(Payload::streaming).into_parts();
+        async move {
+            let ended = body.ended.clone();
+            let response = self.respond(parts, body).await;
+            self.turn.set(ended.load(Relaxed));
+            Ok(response)
+        }
+    }
+
+    async fn respond(&self, mut parts: Parts, mut body: Payload) -> Response<Payload> {
+        let holds_back = parts.headers.contains_key(header::EXPECT);
         let refusal = match self.clear(&mut parts, &mut body).await {
             Ok(target) => {
                 let headers = Refusal::style_of(&parts.headers);
-                return Ok(self
+                return self
                     .forward(&target, Request::from_parts(parts, body))
                     .await
-                    .unwrap_or_else(|refusal| refusal.response(&headers)));
+                    .unwrap_or_else(|refusal| refusal.response(&headers));
             }
             Err(refusal) => refusal,
         };
         if matches!(refusal, Refusal::Denied(_)) && !holds_back {
             _ = timeout(PATIENCE / 5, body.discard()).await;
         }
-        Ok(refusal.response(&parts.headers))
+        refusal.response(&parts.headers)
     }
 
     /// The one host that the tunnel, the TLS name, the URL and the header all name.
@@ -170,6 +191,11 @@ impl Exchange {
                 "the only transfer coding that the gateway takes is chunked".into(),
             ));
         }
+        if parts.method.as_str().len() > LONGEST_METHOD {
+            return Err(Refusal::Malformed(format!(
+                "a method has at most {LONGEST_METHOD} letters"
+            )));
+        }
         let malformed = |error: &dyn std::fmt::Display| Refusal::Malformed(error.to_string());
         let path = request::normalise_path(parts.uri.path()).map_err(|error| malformed(&error))?;
         let with_query = parts.uri.query().map(|query| format!("{path}?{query}"));
@@ -187,10 +213,7 @@ impl Exchange {
         }
         let verdict = self.classify(parts, body).await?;
         // git opens a push with two requests that change nothing. The third names the refs.
-        let is_preamble = with_head(parts, request::is_push_advertisement)
-            || (parts.uri.path().ends_with("/git-receive-pack")
-                && body.rest.is_none()
-                && body.start == "0000");
+        let is_preamble = with_head(parts, |head| request::is_push_preamble(head, body.so_far()));
         self.client.judge(&target, parts, verdict, is_preamble).await?;
 
         let had_length = parts.headers.remove(header::CONTENT_LENGTH).is_some();
@@ -213,11 +236,7 @@ impl Exchange {
                 .map_err(|_| Refusal::Slow)?
                 .map_err(|error| Refusal::Malformed(error.to_string()))?;
         }
-        let classify = || {
-            with_head(parts, |head| {
-                request::classify(head, Body { bytes: &body.start, complete: body.rest.is_none() })
-            })
-        };
+        let classify = || with_head(parts, |head| request::classify(head, body.so_far()));
         Ok(if body.start.len() > SMALL_BODY {
             tokio::task::block_in_place(classify)
         } else {

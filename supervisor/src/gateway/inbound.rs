@@ -70,7 +70,9 @@ impl Client {
     async fn proxy(self, stream: TcpStream) -> Result<()> {
         let (exchange, connected) =
             (Arc::new(Exchange::new(self.clone(), None)), Arc::new(Mutex::new(None)));
+        let stream = exchange.turn.wrap(stream);
         let answer = |mut request: Request<Incoming>| {
+            exchange.turn.set(false);
             let (client, exchange, connected) = (self.clone(), exchange.clone(), connected.clone());
             async move {
                 if request.method() != Method::CONNECT {
@@ -189,6 +191,7 @@ impl Client {
 
     async fn read_requests(self, stream: impl Stream, target: Target) -> Result<()> {
         let exchange = Arc::new(Exchange::new(self, Some(target)));
+        let stream = exchange.turn.wrap(stream);
         let answer = hyper::service::service_fn(move |request| exchange.clone().answer(request));
         Ok(server().serve_connection(TokioIo::new(stream), answer).await?)
     }

@@ -7,7 +7,9 @@ mod authority;
 mod body;
 mod exchange;
 mod inbound;
+mod lenient;
 mod names;
+mod presence;
 mod refusal;
 mod upstream;
 mod verdict;
@@ -26,6 +28,8 @@ use pinfold_policy::network::{Endpoint, GatewayRules, HostName};
 use pinfold_policy::posture::{CellFile, GATEWAY_ADDRESS, GATEWAY_PORT, Network};
 use pinfold_policy::{Posture, Rule};
 use pinfold_shim::protocol::Tag;
+use presence::Presence;
+use rustix::process::Pid;
 use tokio::net::{TcpListener, UdpSocket};
 use tokio::runtime::Runtime;
 use tokio::sync::Semaphore;
@@ -85,6 +89,7 @@ pub struct Gateway {
 struct Client {
     gateway: Arc<Gateway>,
     tag: Option<Tag>,
+    presence: Presence,
 }
 
 impl Gateway {
@@ -190,6 +195,7 @@ impl Gateway {
     /// Takes the sockets for [`Self::listeners`], then the resolver's.
     pub fn serve(
         self: Arc<Self>,
+        shim: Pid,
         mut sockets: Vec<OwnedFd>,
         closing: CancellationToken,
     ) -> Result<()> {
@@ -204,13 +210,15 @@ impl Gateway {
         );
         for listener in sockets.into_iter().map(std::net::TcpListener::from) {
             listener.set_nonblocking(true)?;
-            let accept = self.clone().accept(TcpListener::from_std(listener)?, closing.clone());
+            let accept =
+                self.clone().accept(shim, TcpListener::from_std(listener)?, closing.clone());
             tokio::spawn(closing.clone().run_until_cancelled_owned(accept));
         }
         Ok(())
     }
 
-    async fn accept(self: Arc<Self>, listener: TcpListener, closing: CancellationToken) {
+    async fn accept(self: Arc<Self>, shim: Pid, listener: TcpListener, closing: CancellationToken) {
+        let own_port = listener.local_addr().map_or(0, |address| address.port());
         loop {
             let accepted =
                 listener.accept().await.and_then(|(stream, from)| Ok((stream.into_std()?, from)));
@@ -218,8 +226,11 @@ impl Gateway {
                 tokio::time::sleep(Duration::from_millis(50)).await;
                 continue;
             };
-            let client =
-                Client { tag: self.expected.lock().remove(&from.port()), gateway: self.clone() };
+            let client = Client {
+                tag: self.expected.lock().remove(&from.port()),
+                gateway: self.clone(),
+                presence: Presence { shim, ports: [from.port(), own_port] },
+            };
             match self.connections.clone().try_acquire_owned() {
                 Ok(held) => {
                     _ = traffic.spawn(closing.clone().run_until_cancelled_owned(async move {

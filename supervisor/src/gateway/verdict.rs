@@ -16,6 +16,14 @@ use crate::gates::Question;
 const EGRESS: Rule = Rule::Class(EffectClass::NetworkEgress);
 const LONGEST_PATH: usize = 1024;
 
+/// What follows a semicolon in a segment is a parameter, which is as private as a query string.
+fn without_parameters(path: &str) -> String {
+    let cut = |segment: &str| {
+        segment.split_once(';').map_or(segment.into(), |(name, _)| format!("{name};[redacted]"))
+    };
+    path.split('/').map(cut).collect::<Vec<String>>().join("/")
+}
+
 impl Client {
     pub(super) fn deny(&self, denial: Denial) -> Refusal {
         self.gateway.ledger.deny(self.tag, denial.clone());
@@ -74,7 +82,13 @@ impl Client {
                     .tell(*tag, News::Waiting(id, format!("{operation} {}", question.target)))
             })
         };
-        gateway.asker.ask(&question, waiting).await.map_err(|advice| {
+        let asked = tokio::select! {
+            answer = gateway.asker.ask(&question, waiting) => Some(answer),
+            () = self.presence.ends() => None,
+        };
+        let gone =
+            || Refusal::Malformed("the connection was closed while the request waited".into());
+        asked.filter(|_| self.presence.holds()).ok_or_else(gone)?.map_err(|advice| {
             self.deny(gateway.posture.denial_with(class.into(), operation, target, &advice))
         })
     }
@@ -95,8 +109,7 @@ impl Client {
         } else {
             (verdict.classes, verdict.operation)
         };
-        // What follows a semicolon is a parameter, as in a query string.
-        let path = path.split(';').next().unwrap_or_default();
+        let path = &*without_parameters(path);
         let what = || format!("{method} {}{path}", target.authority());
 
         let denied = classes.iter().filter(|class| gateway.posture.denies(*class));

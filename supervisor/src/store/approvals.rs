@@ -1,6 +1,9 @@
 //! Stored approvals. Each change of one is an event in the trail.
 
+use std::str::FromStr;
+
 use pinfold_client::protocol::{Approval, ApprovalKind, ApprovalStatus, Code, Error, EventKind};
+use pinfold_policy::UnknownName;
 use rusqlite::types::FromSqlError;
 use rusqlite::{Connection, OptionalExtension};
 use serde_json::{Value, json};
@@ -26,13 +29,28 @@ pub struct Opening<'a> {
     pub deadline: Option<i64>,
 }
 
+/// An approval without its request and result, which can be large.
+pub struct Brief {
+    pub id: i64,
+    pub status: ApprovalStatus,
+    pub agent: String,
+    pub opened_ms: i64,
+}
+
+fn named<T: FromStr<Err = UnknownName>>(row: &rusqlite::Row, index: usize) -> rusqlite::Result<T> {
+    Ok(row
+        .get_ref(index)?
+        .as_str()?
+        .parse()
+        .map_err(|error| FromSqlError::Other(Box::new(error)))?)
+}
+
 fn read(row: &rusqlite::Row) -> rusqlite::Result<Approval> {
-    let bad = |error| FromSqlError::Other(Box::new(error));
-    let status = row.get_ref(2)?.as_str()?.parse().map_err(bad)?;
+    let status = named(row, 2)?;
     let is_granted = matches!(status, ApprovalStatus::Approved | ApprovalStatus::Used);
     Ok(Approval {
         id: row.get(0)?,
-        kind: row.get_ref(1)?.as_str()?.parse().map_err(bad)?,
+        kind: named(row, 1)?,
         status,
         owner: row.get(3)?,
         space: row.get(4)?,
@@ -99,10 +117,26 @@ impl Change<'_> {
         by_id(self.db, id)
     }
 
-    /// A space's approvals of one kind, newest first.
-    pub fn approvals(&self, space: i64, kind: ApprovalKind) -> rusqlite::Result<Vec<Approval>> {
-        let select = format!("{SELECT} WHERE space = ? AND kind = ? ORDER BY id DESC");
-        self.db.prepare(&select)?.query_map((space, kind.name()), read)?.collect()
+    /// A space's approvals of one kind, newest first. With `request`, only open ones that ask just that.
+    pub fn approvals(
+        &self,
+        space: i64,
+        kind: ApprovalKind,
+        request: Option<&Value>,
+    ) -> rusqlite::Result<Vec<Brief>> {
+        let select = format!(
+            "SELECT id, state, agent, opened FROM ({SELECT}) WHERE space = ?1 AND kind = ?2 AND (?3 IS NULL OR state IN ('pending', 'approved') AND request = ?3) ORDER BY id DESC"
+        );
+        let brief = |row: &rusqlite::Row| {
+            Ok(Brief {
+                id: row.get(0)?,
+                status: named(row, 1)?,
+                agent: row.get(2)?,
+                opened_ms: row.get(3)?,
+            })
+        };
+        let values = (space, kind.name(), request.map(Value::to_string));
+        self.db.prepare(&select)?.query_map(values, brief)?.collect()
     }
 
     pub fn set_status(
