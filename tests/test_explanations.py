@@ -13,6 +13,11 @@ def test_a_swallowed_error_of_a_grandchild_is_reported(world):
     assert "/tmp" in denial["hint"] and denial["hint"] in done.err
 
 
+def test_a_hint_offers_no_setting_that_cannot_help(world):
+    [denial] = world.sh("echo name > /proc/$$/comm").denials
+    assert "read-only in every mode" in denial["hint"] and "writable" not in denial["hint"]
+
+
 def test_repeats_are_folded_and_the_list_is_capped(world):
     code = "import os\nfor name in ['same'] * 100 + list(map(str, range(500))):\n try: open(name, 'w')\n except OSError: pass"
     done = world.py(code, mode="plan").ok()

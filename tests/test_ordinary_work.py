@@ -169,3 +169,10 @@ def test_opening_and_binding_behave_as_without_a_sandbox(world, deny):
     outside = world.call([PYTHON, "-c", OPENING], env={"FOLDER": "outside"}).ok().out
     assert world.py(OPENING, env={"FOLDER": "inside"}, deny=deny).clean().out.splitlines() == outside.splitlines()
     assert len(outside.splitlines()) > 800
+
+
+@pytest.mark.needs("git-lfs")
+def test_git_compares_large_files_in_a_read_only_mode(world):
+    world.host("git lfs install; git lfs track '*.bin'; echo one > large.bin; git add .; git commit -qm large; echo two > large.bin")
+    assert world.run("git", "status", "-s", mode="plan", preset="shell").clean().out == " M large.bin\n"
+    world.sh("git commit -qam changed; rm large.bin; git checkout -q large.bin; grep two large.bin").clean()

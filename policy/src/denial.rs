@@ -169,6 +169,19 @@ impl Posture {
         self.denial_with(rule, operation, target, self.advice(rule))
     }
 
+    /// The denial of a change to a resolved path.
+    pub fn denial_at(&self, rule: Rule, operation: &str, path: &Path) -> Denial {
+        let is_kernels = rule == EffectClass::FileWriteOutsideWorktree.into()
+            && ["/proc", "/sys"].iter().any(|folder| path.starts_with(folder));
+        let advice = match is_kernels {
+            true => {
+                "/proc and /sys are read-only in every mode. Most programs, debuggers too, work without writing there."
+            }
+            false => self.advice(rule),
+        };
+        self.denial_with(rule, operation, crate::OsText::from(path), advice)
+    }
+
     /// A denial with advice of its own. The hint begins with who denied the class.
     pub fn denial_with(
         &self,

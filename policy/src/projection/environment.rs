@@ -52,6 +52,14 @@ pub(super) fn of(
     }
     if !site.writable {
         put(&["GIT_OPTIONAL_LOCKS"], "0");
+        // To compare a file, as for `git status`, Git LFS first stores a copy of it.
+        if site
+            .repository
+            .as_ref()
+            .is_some_and(|it| site.resolve(it.common_dir.join("lfs")).exists())
+        {
+            put(&["GIT_CONFIG_PARAMETERS"], "'lfs.storage=/var/tmp/git-lfs'");
+        }
     }
     if spawn_limited {
         // git starts no pager when it is named "cat".

@@ -4,7 +4,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use pinfold_policy::{Change, OsText, Rule};
+use pinfold_policy::{Change, Rule};
 use pinfold_shim::syscalls::{At, Trap};
 use rustix::fs::{FileType, OFlags};
 use rustix::io::Errno;
@@ -86,10 +86,7 @@ impl Warden {
                 if let Some(place) = source.as_ref().filter(guarded)
                     && let Some(rule) = self.posture.refuses(&place.path, Change::Write)
                 {
-                    self.deny(
-                        tool,
-                        self.posture.denial(rule, operation, OsText::from(&place.path)),
-                    );
+                    self.deny(tool, self.posture.denial_at(rule, operation, &place.path));
                 }
                 let outlook = self.outlook(tool, operation, tool.place(to, false), Need::New)?;
                 self.creation(
@@ -280,10 +277,7 @@ impl Warden {
                 if matches!(need, Need::New | Need::Any)
                     && self.posture.refuses(&path, Change::Write) == Some(Rule::HiddenPath)
                 {
-                    self.deny(
-                        tool,
-                        self.posture.denial(Rule::HiddenPath, operation, OsText::from(path)),
-                    );
+                    self.deny(tool, self.posture.denial_at(Rule::HiddenPath, operation, &path));
                 }
                 return Ok(Outlook::Fails(errno));
             }
@@ -327,7 +321,7 @@ impl Warden {
             _ => place.may_write_folder(),
         };
         if (is_masked || would_work) && !is_incidental(tool, &place) {
-            self.deny(tool, self.posture.denial(rule, operation, OsText::from(&place.path)));
+            self.deny(tool, self.posture.denial_at(rule, operation, &place.path));
         }
         // In a writable worktree the host may be detaching the guard in this very moment.
         let is_certain = by_mount.is_some() && !self.is_watching();
