@@ -87,11 +87,12 @@ def test_a_killed_shim_ends_its_run_and_the_space_recovers(daemon):
 
 def test_stopping_drains_and_then_ends_the_cells(daemon, world):
     rpc, left = daemon.connect(), unique_seconds()
-    busy = rpc.send("run", space="work", argv=["sh", "-c", f"sleep {left} & cat"], keep_stdin=True)
+    busy = rpc.send("run", space="work", argv=["sh", "-c", f"sleep {left} & cat; seq 100000 >&2"], keep_stdin=True)
     eventually(lambda: processes_with(left))
     daemon.process.terminate()
     eventually(lambda: not daemon.socket.exists())
     rpc.call("run.input", request=busy, data="late", end=True)
+    time.sleep(0.5)
     assert rpc.answer(busy)["stdout"] == "late" and daemon.process.wait() == 0 and not processes_with(left)
 
 

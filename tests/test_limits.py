@@ -14,6 +14,12 @@ def test_memory(world):
     assert denial["target"] == "memory (64M)"
 
 
+def test_scratch_counts_as_memory(world):
+    fill = "dd if=/dev/zero of=/tmp/big bs=4k count=40000"
+    world.sh(fill, flags=["--processes", str(2**32 - 1)]).clean()
+    world.sh(fill, flags=["--memory", "64M"]).denied("limit")
+
+
 def test_a_request_can_only_lower_a_limit(world):
     forks = "for i in $(seq 20); do sleep 1 & done"
     world.sh(forks, flags=["--processes", "50"]).clean()

@@ -45,6 +45,26 @@ def test_threads_share_a_client_and_it_outlasts_a_restart(client, daemon, world)
     assert client.run(["true"], space="work").status == 0
 
 
+def test_forked_workers_get_their_own_answers(daemon, world):
+    code = """
+import multiprocessing, os, pinfold
+client = pinfold.Client()
+def echo(word): return client.run(["echo", "-n", word], space=word if word == "none" else "work").stdout_bytes
+with multiprocessing.get_context("fork").Pool(4) as pool:
+    assert pool.map(echo, map(str, range(100)), 1) == [b"%d" % n for n in range(100)]
+    assert pool.apply(echo, [os.fsdecode(b"caf\\xe9")]) == b"caf\\xe9"
+    try: pool.apply(echo, ["none"])
+    except pinfold.PinfoldError as error: print(error.code)"""
+    assert world.call([sys.executable, "-c", code], env={"PYTHONPATH": str(SOURCE / "client/python")}).ok().out == "-32001\n"
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning")
+def test_a_client_outlasts_its_event_loop(daemon):
+    client = pinfold.AsyncClient(daemon.socket)
+    assert [asyncio.run(client.run(["true"], space="work")).status for _ in range(2)] == [0, 0]
+    client.close()
+
+
 def test_streaming_and_giving_up(client):
     *pieces, done = client.stream(["sh", "-c", "echo a; echo b >&2; exit 3"], space="work")
     assert {piece.stream: piece.data for piece in pieces} == {"stdout": b"a\n", "stderr": b"b\n"} and done.status == 3

@@ -1,14 +1,17 @@
 """The life of a run through the command: streams, status, signals and time."""
 
+import json
 import os
 import signal
+import socket
 import subprocess
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from support.world import eventually, processes_with, unique_seconds
+from support.world import PYTHON, eventually, processes_with, unique_seconds
 
 
 @pytest.fixture(params=["embedded", "daemon"])
@@ -49,6 +52,38 @@ def test_files_as_streams_keep_their_order_and_position(either):
         { pinfold run -- sh -c 'read a; echo $a; echo e >/dev/stderr; echo o >/dev/stdout'; cat; } <../in >../out 2>&1
         pinfold run -- echo last >> ../out""")
     assert either.read("../out").split() == ["1", "e", "o", "2", "3", "last"]
+
+
+def test_sockets_as_streams_carry_exact_bytes_and_hold_up_no_timeout(either):
+    data = os.urandom(3 << 20)
+    for argv, flags, sent, status in [(["cat"], [], data, 0), (["yes"], ["--timeout=300ms"], b"", 124)]:
+        ours, theirs = socket.socketpair()
+        with ours, theirs, ThreadPoolExecutor(1) as pool:
+            process = either.start([either.binary, "run", *flags, "--", *argv], stdin=theirs, stdout=theirs)
+            theirs.close()
+            pool.submit(lambda ours=ours, sent=sent: (ours.sendall(sent), ours.shutdown(socket.SHUT_WR)))
+            if flags:
+                [_, end] = eventually(lambda: len(ends := either.events("run.end")) == 2 and ends)
+                assert end["timed_out"] and end["error"] is None
+            assert ours.makefile("rb").read().startswith(sent) and process.wait() == status
+
+
+def test_output_that_cannot_be_written_is_a_failure(either):
+    assert either.call(["sh", "-c", "pinfold run -- seq 9 > /dev/full"]).refused("No space")
+    either.host("pinfold run -- seq 9 > /dev/zero")
+
+
+def test_runs_that_append_to_one_file_tear_no_line(world):
+    world.write("lines.py", "import os, sys\nfor _ in range(100000): os.write(1, sys.argv[1].encode() * 99 + b'\\n')")
+    world.host(f"for n in 1 2 3; do pinfold run -- {PYTHON} lines.py $n >> ../out & done; wait")
+    assert Counter(world.read("../out").splitlines()) == {digit * 99: 100_000 for digit in "123"}
+
+
+@pytest.mark.parametrize("name", ["/dev/stdout", "/dev/fd/3"])
+def test_a_report_to_a_descriptor_keeps_what_is_there(world, name):
+    world.host(f"echo earlier > ../out; pinfold run --report {name} -- echo output >> ../out 3>&1")
+    earlier, output, report = world.read("../out").splitlines()
+    assert (earlier, output, json.loads(report)["exit_code"]) == ("earlier", "output", 0)
 
 
 def test_a_closed_reader_ends_the_tool(either):

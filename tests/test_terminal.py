@@ -1,9 +1,11 @@
 """Interactive programs behave as they do without a sandbox."""
 
+import termios
+
 import pytest
 
 from support.terminal import Terminal
-from support.world import PYTHON
+from support.world import PYTHON, eventually
 
 
 @pytest.fixture(params=["embedded", "daemon"])
@@ -14,10 +16,21 @@ def terminal(request, world):
 
 
 def test_ctrl_c(terminal):
-    terminal.type(f"pinfold run -- {PYTHON} -c 'import time; print(6*7); time.sleep(30)'; echo status=$?\n")
+    terminal.type(f"pinfold run -- {PYTHON} -c 'import time; print(6*7); time.sleep(30)'\n")
     terminal.expect("42")
     terminal.type("\x03")
-    terminal.expect("status=130")
+    terminal.expect("host$ ")
+    assert "status=130" in terminal.command("echo status=$?")
+
+
+@pytest.mark.parametrize("streams", ["", "</dev/null"])
+@pytest.mark.parametrize(("handler", "goes_on"), [("-", False), ("exit", True)])
+def test_ctrl_c_stops_the_calling_script_unless_the_tool_handles_it(terminal, world, streams, handler, goes_on):
+    world.write("script", f"pinfold run -- sh -c 'trap {handler} INT; echo $((6*7)); for n in $(seq 300); do sleep 0.1; done' {streams}; echo next")
+    terminal.type("bash script\n")
+    terminal.expect("42")
+    terminal.type("\x03")
+    assert ("next" in terminal.expect("host$ ")) == goes_on
 
 
 def test_ctrl_z_and_fg(terminal):
@@ -71,3 +84,35 @@ def test_a_pipeline_leaves_the_keyboard_usable(terminal):
     terminal.type("pinfold run -- sh -c 'echo $((6*7)); read a; echo $a' | tr a-z A-Z\n")
     terminal.type("word\n")
     terminal.expect("WORD")
+
+
+def echoes(terminal):
+    return bool(termios.tcgetattr(terminal.master)[3] & termios.ECHO)
+
+
+def test_a_password_is_not_echoed_when_the_output_is_captured(terminal):
+    terminal.type("x=$(pinfold run -- bash -c 'read -s a; read b; echo $a$b | tr a-z A-Z'); echo $x\n")
+    eventually(lambda: not echoes(terminal))
+    terminal.type("secret\n")
+    eventually(lambda: echoes(terminal))
+    terminal.type("plain\n")
+    shown = terminal.expect("SECRETPLAIN")
+    assert "secret" not in shown and shown.count("plain") == 1
+
+
+def test_typing_goes_on_after_ctrl_d(terminal):
+    terminal.type("pinfold run -- sh -c 'cat; echo $((6*7)) >&2; cat' | tr a-z A-Z\n")
+    terminal.type("one\n\x04")
+    terminal.expect("42")
+    terminal.type("two\n\x04")
+    terminal.expect("TWO")
+    terminal.expect("host$ ")
+
+
+def test_overlapping_runs_leave_the_terminal_as_it_was(terminal, world):
+    def run(name, until):
+        return f"pinfold run -- sh -c 'touch {name}; until [ -e {until} ]; do sleep 0.01; done' </dev/tty"
+
+    world.write("script", f"{{ {run('first', 'second')}; touch ended; }} & until [ -e first ]; do sleep 0.01; done; {run('second', 'ended')}")
+    terminal.command("sh script")
+    assert echoes(terminal)

@@ -32,6 +32,11 @@ def test_a_tool_has_its_callers_rights_and_no_more(users, world):
     first.attempt("space", "create", "theirs", "--worktree", second.repo).refused("no permission")
 
 
+def test_roots_streams_can_be_reopened_in_a_users_space(users, world):
+    users[0].pinfold("space", "create", "work")
+    assert world.sh("id -u > /dev/stdout", space="61002/work", cwd=users[0].repo).clean().out == "61002\n"
+
+
 @pytest.mark.parametrize("link", [".cache", ".claude.json", ".local/state"])
 def test_a_link_in_the_home_folder_opens_nothing(users, link):
     first, second = users

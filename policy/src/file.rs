@@ -60,7 +60,7 @@ pub struct AuditPolicy {
     /// Its members may read the whole trail.
     pub group: Option<String>,
     /// Unset, nothing is pruned.
-    pub retention: Option<Span>,
+    pub retention: Option<Retention>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
@@ -88,6 +88,25 @@ impl TryFrom<String> for Span {
         humantime::parse_duration(&text)
             .map(Self)
             .map_err(|error| format!("{text:?} is not a length of time such as \"30d\": {error}"))
+    }
+}
+
+/// What is pruned is gone for good, so a length that is likely a slip is refused.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Retention(pub Duration);
+
+impl TryFrom<String> for Retention {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        match Span::try_from(text.clone())?.0 {
+            Duration::ZERO => Err("this would keep no event; leave it out to keep all".into()),
+            _ if text.trim_start_matches(|it: char| !it.is_alphabetic()).trim() == "m" => {
+                Err(format!("{text:?} would be minutes; write \"months\" or \"min\""))
+            }
+            keep => Ok(Self(keep)),
+        }
     }
 }
 
@@ -231,6 +250,14 @@ fn literal(text: &str) -> Result<PathBuf, String> {
             "{text:?} is not a plain path; name a file or folder, without wildcards or outer spaces"
         ));
     }
+    let is_variable =
+        |rest: &str| rest.starts_with(|it: char| it == '{' || it.is_ascii_uppercase());
+    let is_list = |rest: &str| rest.split_once('}').is_some_and(|(inside, _)| inside.contains(','));
+    if text.split('$').skip(1).any(is_variable) || text.split('{').skip(1).any(is_list) {
+        return Err(format!(
+            "{text:?} holds a variable or a list in braces, which are not expanded; write each path out, with ~ for the home folder"
+        ));
+    }
     if text.contains('\\') {
         return Err(format!("{text:?} holds a backslash; separate folders with /"));
     }
@@ -245,10 +272,11 @@ impl FromStr for PolicyPath {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let path = literal(text)?;
         if text == "$SSH_AUTH_SOCK" {
-            Ok(Self::SshAgent)
-        } else if let Ok(rest) = path.strip_prefix("~") {
+            return Ok(Self::SshAgent);
+        }
+        let path = literal(text)?;
+        if let Ok(rest) = path.strip_prefix("~") {
             Ok(Self::Home(rest.into()))
         } else if path.is_absolute() {
             Ok(Self::Absolute(path))

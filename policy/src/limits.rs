@@ -1,7 +1,7 @@
 //! Resource limits for a cell.
 
 use std::fmt;
-use std::num::{NonZeroU32, NonZeroU64};
+use std::num::{NonZeroU32, NonZeroU64, NonZeroUsize};
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
@@ -36,7 +36,8 @@ impl Limits {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Quotas {
-    pub connections: usize,
+    /// With none, not even root could reload the policy.
+    pub connections: NonZeroUsize,
     pub cells: usize,
     pub runs: usize,
     pub spaces: usize,
@@ -46,7 +47,8 @@ pub struct Quotas {
 
 impl Default for Quotas {
     fn default() -> Self {
-        Self { connections: 1024, cells: 512, runs: 1024, spaces: 4096, scratch: None }
+        let connections = const { NonZeroUsize::new(1024).unwrap() };
+        Self { connections, cells: 512, runs: 1024, spaces: 4096, scratch: None }
     }
 }
 

@@ -32,7 +32,8 @@ pub fn open((rows, columns, plain): (u16, u16, bool)) -> io::Result<Pty> {
     )?;
     let mut modes = termios::tcgetattr(&slave)?;
     modes.input_modes |= InputModes::IUTF8;
-    modes.local_modes.set(termios::LocalModes::ECHO, !plain);
+    // This leaves echoing and editing to the caller, yet lets the tool turn them on and off.
+    modes.local_modes.set(termios::LocalModes::EXTPROC, plain);
     modes.output_modes.set(termios::OutputModes::OPOST, !plain);
     termios::tcsetattr(&slave, OptionalActions::Now, &modes)?;
     Ok(Pty { master, slave })
@@ -46,10 +47,10 @@ pub fn lead(exec: &Exec, pty: &Pty, name: &OsText) -> io::Result<Pid> {
         match started {
             Ok(tool) => mirror(tool, pty),
             Err((step, error)) => {
-                let what = if step == Step::Folder { "its folder" } else { "it" };
+                let what = if step == Step::Folder { " in its folder" } else { "" };
                 _ = rustix::io::write(
                     exec.stdio[2],
-                    format!("pinfold: cannot run {name}: {what}: {error}\n").as_bytes(),
+                    format!("pinfold: cannot run {name}{what}: {error}\n").as_bytes(),
                 );
                 if step == Step::Exec { status_for(error.raw_os_error().unwrap_or(0)) } else { 125 }
             }

@@ -71,7 +71,7 @@ pub fn serve(home: Home, socket: PathBuf) -> Result<()> {
 impl Supervisor {
     pub(crate) async fn runs_finished(&self, patience: Duration) {
         let began = Instant::now();
-        while self.runs.total() > 0 && began.elapsed() < patience {
+        while self.runs.total() + self.answers.total() > 0 && began.elapsed() < patience {
             tokio::time::sleep(Duration::from_millis(2)).await;
         }
     }

@@ -72,6 +72,8 @@ pub(crate) struct Supervisor {
     spare_pipes: run::SparePipes,
     connections: Quota,
     runs: Quota,
+    /// Answers that are on their way out.
+    answers: Quota,
     readers: Quota,
     /// Pipes of background processes, which are kept drained.
     released: Quota,
@@ -119,6 +121,7 @@ impl Supervisor {
             spare_pipes: Default::default(),
             connections: Quota::default(),
             runs: Quota::default(),
+            answers: Quota::default(),
             readers: Quota::default(),
             released: Quota::default(),
             changes: Notify::new(),

@@ -24,6 +24,7 @@ class AsyncClient(protocol.Methods[Coroutine[Any, Any, Json]]):
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
         self._path = os.fspath(path or protocol.default_socket())
         self._idle: list[_Connection] = []
+        self._loop: asyncio.AbstractEventLoop | None = None
 
     async def __aenter__(self) -> Self:
         self._idle.append(await self._connection())
@@ -34,10 +35,15 @@ class AsyncClient(protocol.Methods[Coroutine[Any, Any, Json]]):
 
     def close(self) -> None:
         while self._idle:
-            self._idle.pop()[1].close()
+            # Its event loop may have been closed already.
+            with contextlib.suppress(RuntimeError):
+                self._idle.pop()[1].close()
 
     async def _connection(self) -> _Connection:
-        """A kept connection may be to a daemon that has since been restarted."""
+        """A kept connection may be to a daemon that has since been restarted, or be an earlier event loop's."""
+        if self._loop is not asyncio.get_running_loop():
+            self.close()
+            self._loop = asyncio.get_running_loop()
         while self._idle:
             reader, writer = self._idle.pop()
             if not reader.at_eof():

@@ -23,7 +23,7 @@ class Client(protocol.Methods[Json]):
 
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
         self._path = os.fspath(path or protocol.default_socket())
-        self._idle = [self._connect()]
+        self._idle, self._owner = [self._connect()], os.getpid()
 
     def __enter__(self) -> Self:
         return self
@@ -45,7 +45,10 @@ class Client(protocol.Methods[Json]):
         return connection, connection.makefile("rb")
 
     def _send(self, line: bytes) -> _Connection:
-        """A kept connection may be to a daemon that has since been restarted."""
+        """A kept connection may be to a daemon that has since been restarted, or be a forking parent's."""
+        if self._owner != os.getpid():
+            self.close()
+            self._owner = os.getpid()
         with contextlib.suppress(IndexError):
             while True:
                 kept = self._idle.pop()

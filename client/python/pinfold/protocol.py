@@ -22,6 +22,9 @@ class PinfoldError(Exception):
         super().__init__(message)
         self.code = code
 
+    def __reduce__(self) -> tuple[type["PinfoldError"], tuple[int, str]]:
+        return type(self), (self.code, str(self))
+
 
 class RunOptions(TypedDict, total=False):
     """Give either `space` or `worktree`."""
@@ -148,10 +151,19 @@ def result_of(message: Json) -> Json:
     return result
 
 
+def _word(word: Word) -> Word:
+    """A name that is not UTF-8 comes from `os` as a string that JSON cannot hold."""
+    return word.encode(errors="surrogateescape") if isinstance(word, str) and not word.isascii() else word
+
+
 def run_params(argv: Sequence[Word], options: RunOptions, stream: bool) -> Json:
     if isinstance(argv, str | bytes):
         raise TypeError('argv is a list of words; for a shell command use ["bash", "-c", command]')
-    params: Json = {"argv": argv, "exact": True, "stream": stream, **options}
+    params: Json = {"argv": list(map(_word, argv)), "exact": True, "stream": stream, **options}
+    if env := options.get("env"):
+        params["env"] = {name: _word(value) for name, value in env.items()}
+    if cwd := options.get("cwd"):
+        params["cwd"] = _word(cwd)
     if "worktree" in options:
         params["worktree"] = os.fsencode(os.path.abspath(options["worktree"]))
     return params

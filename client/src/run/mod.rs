@@ -13,10 +13,11 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use nix::libc;
 use nix::sys::signal::Signal;
 use pace::Pace;
 use pinfold_client::protocol::{
-    Finished, Input, Output, Release, Report, Resize, Run, SendSignal, Waiting,
+    Finished, Input, Output, Release, Report, Resize, Run, SendSignal, Switched, Waiting,
 };
 use pinfold_client::{Client, Incoming};
 use pinfold_policy::ClassSet;
@@ -25,11 +26,13 @@ use relay::{Plumbing, Relay};
 use report::ReportFile;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde_json::Value;
-use signals::Signals;
+use signals::{Interrupt, Signals};
 use terminal::Screen;
 
 use crate::posture::Choice;
 use crate::{link, output};
+
+const CTRL_C: u8 = 3;
 
 const AFTER_HELP: &str = "Examples:
   pinfold run --mode plan -- git log -3
@@ -90,7 +93,7 @@ impl Args {
         let denied = call.mode.map_or(call.deny, |mode| mode.profile().denied.union(call.deny));
         let lifetime =
             Lifetime::OneRun { isolated: !denied.intersection(ClassSet::GATEWAY).is_empty() };
-        let report =
+        let Outcome { report, has_lost, interrupt } =
             link::over_socket(policy, lifetime, |socket| attend(&mut Client::over(socket), call))?;
         report_file.map_or(Ok(()), |file| file.write(&report))?;
         report.error.iter().for_each(output::remark);
@@ -104,8 +107,21 @@ impl Args {
             _ = std::io::stderr()
                 .write_all(output::explain(&report.denials, &report.run).as_bytes());
         }
-        Ok(report.status() as u8)
+        if let (Some(interrupt), Some(libc::SIGINT)) = (interrupt, report.signal) {
+            interrupt.pass_on();
+        }
+        Ok(match report.status() {
+            0 if has_lost => crate::FAILED,
+            status => status as u8,
+        })
     }
+}
+
+struct Outcome {
+    report: Report,
+    /// A stream could not be relayed whole.
+    has_lost: bool,
+    interrupt: Option<Interrupt>,
 }
 
 struct Attendant<'a> {
@@ -116,7 +132,7 @@ struct Attendant<'a> {
     relays: Vec<Relay>,
 }
 
-fn attend(client: &mut Client, mut call: Run) -> Result<Report> {
+fn attend(client: &mut Client, mut call: Run) -> Result<Outcome> {
     let Plumbing { stdio, passed, relays, screen } = Plumbing::new()?;
     (call.stdio, call.terminal) = (Some(stdio), screen.as_ref().map(Screen::describe));
     let signals = Signals::catch()?;
@@ -124,15 +140,16 @@ fn attend(client: &mut Client, mut call: Run) -> Result<Report> {
     drop(passed);
     let mut attendant = Attendant { client, request, signals, screen, relays };
     let report = attendant.wait()?;
+    let interrupt = attendant.signals.interrupt;
     drop((attendant.screen, attendant.signals));
-    let unfinished: Vec<_> = attendant.relays.into_iter().filter_map(Relay::finish).collect();
+    let unfinished: Vec<_> = attendant.relays.iter_mut().filter_map(Relay::finish).collect();
     if !unfinished.is_empty() {
         _ = attendant.client.notify(
             &Release { descriptors: unfinished.len() },
             &unfinished.iter().map(AsFd::as_fd).collect::<Vec<_>>(),
         );
     }
-    Ok(report)
+    Ok(Outcome { report, has_lost: attendant.relays.iter().any(|relay| relay.has_lost), interrupt })
 }
 
 impl Attendant<'_> {
@@ -163,6 +180,9 @@ impl Attendant<'_> {
             if let Some((data, end)) =
                 self.screen.as_mut().filter(|_| others.next() == Some(true)).and_then(Screen::read)
             {
+                if data.as_bytes().contains(&CTRL_C) {
+                    self.signals.interrupt = Some(Interrupt::Typed);
+                }
                 self.client.notify(&Input { request: self.request.clone(), data, end }, &[])?;
             }
             if ready[1] {
@@ -181,10 +201,11 @@ impl Attendant<'_> {
     }
 
     fn hear(&mut self, incoming: Incoming) -> Result<()> {
-        match (incoming.method.as_deref(), &self.screen) {
+        match (incoming.method.as_deref(), &mut self.screen) {
             (Some("run.output"), Some(screen)) => {
                 screen.show(incoming.body::<Output>()?.data.as_bytes())
             }
+            (Some("run.modes"), Some(screen)) => screen.want(incoming.body::<Switched>()?.modes),
             // Ctrl-Z went to the cell's terminal, so the caller's job has not been stopped yet.
             (Some("run.stopped"), Some(screen)) if screen.is_raw() => self.suspend(true)?,
             (Some("run.waiting"), _) => {

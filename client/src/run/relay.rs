@@ -7,9 +7,11 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use anyhow::Result;
 use pinfold_client::protocol::Attach;
+use rustix::buffer::spare_capacity;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::{FileType, SeekFrom, Stat};
 use rustix::io::{Errno, ioctl_fionread};
+use rustix::net::{SendFlags, send};
 use rustix::pipe::{PipeFlags, SpliceFlags, fcntl_setpipe_size, pipe_with, splice, tee};
 use rustix::stdio::{stderr, stdin, stdout};
 
@@ -55,7 +57,8 @@ impl Plumbing {
                 let (ours, theirs) = if index == 0 { (write, read) } else { (read, write) };
                 let way = match (index, kind) {
                     (0, FileType::Fifo) => fcntl_setpipe_size(&ours, PAGE).map(|_| Way::Lend(0))?,
-                    (1.., FileType::RegularFile) => Way::Copy,
+                    (0, FileType::Socket) | (1.., FileType::RegularFile) => Way::Copy,
+                    (1.., FileType::Socket) => Way::Send,
                     _ => Way::Splice,
                 };
                 plumbing.relays.push(Relay {
@@ -65,6 +68,8 @@ impl Plumbing {
                     way,
                     moved: 0,
                     is_full: false,
+                    buffer: Vec::new(),
+                    has_lost: false,
                 });
                 plumbing.passed.push(theirs);
                 last_output = (index > 0).then_some(stat);
@@ -83,6 +88,10 @@ pub struct Relay {
     way: Way,
     moved: usize,
     is_full: bool,
+    /// What has been read, and not yet written.
+    buffer: Vec<u8>,
+    /// Bytes were dropped, for another reason than that their reader left.
+    pub has_lost: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -90,6 +99,8 @@ enum Way {
     Splice,
     /// Splicing cannot append, and would overwrite what others write to a shared file.
     Copy,
+    /// Splicing to a socket blocks with the pipe locked, and then even a kill cannot end the tool.
+    Send,
     /// This many bytes are in the tool's one-page pipe, and still in the caller's too. What a tool
     /// does not read so stays for the next program, as in a `while read` loop.
     Lend(usize),
@@ -118,6 +129,19 @@ pub fn write_all(to: BorrowedFd, mut bytes: &[u8]) -> Result<(), Errno> {
     Ok(())
 }
 
+/// Sends what the socket takes without waiting. The rest stays in `buffer`.
+fn send_some(from: BorrowedFd, to: BorrowedFd, buffer: &mut Vec<u8>) -> Result<usize, Errno> {
+    if buffer.is_empty() {
+        buffer.reserve_exact(USUAL_PIPE);
+        if rustix::io::read(from, spare_capacity(buffer))? == 0 {
+            return Ok(0);
+        }
+    }
+    let sent = send(to, buffer, SendFlags::DONTWAIT | SendFlags::NOSIGNAL)?;
+    buffer.drain(..sent);
+    Ok(sent)
+}
+
 impl Relay {
     fn ends(&self) -> Option<(BorrowedFd<'_>, BorrowedFd<'_>)> {
         let pipe = self.pipe.as_ref()?.as_fd();
@@ -135,6 +159,7 @@ impl Relay {
 
     /// Call it when what [`Self::awaited`] gave is ready. Returns how many bytes it moved.
     pub fn step(&mut self) -> usize {
+        let mut buffer = std::mem::take(&mut self.buffer);
         let Some((from, to)) = self.ends() else { return 0 };
         let moved = match self.way {
             Way::Lend(0) => tee(from, to, PAGE, SpliceFlags::NONBLOCK),
@@ -145,28 +170,33 @@ impl Relay {
             }
             Way::Splice => splice(from, None, to, None, LARGE_PIPE, SpliceFlags::NONBLOCK),
             Way::Copy if is_ready(from, PollFlags::IN) && is_ready(to, PollFlags::OUT) => {
-                let mut chunk = vec![0; if self.unread.is_some() { PAGE } else { USUAL_PIPE }];
-                rustix::io::read(from, &mut chunk)
-                    .and_then(|count| write_all(to, &chunk[..count]).map(|()| count))
+                // All of the output at once, as a cut could tear a write that others append between.
+                buffer.reserve_exact(if self.unread.is_some() { PAGE } else { LARGE_PIPE });
+                rustix::io::read(from, spare_capacity(&mut buffer))
+                    .and_then(|count| write_all(to, buffer.drain(..).as_slice()).map(|()| count))
             }
-            Way::Copy => Err(Errno::AGAIN),
+            Way::Send if !buffer.is_empty() || is_ready(from, PollFlags::IN) => {
+                send_some(from, to, &mut buffer)
+            }
+            Way::Copy | Way::Send => Err(Errno::AGAIN),
         };
+        self.buffer = buffer;
         match moved {
             Ok(count @ 1..) if matches!(self.way, Way::Lend(_)) => {
                 (self.way, self.is_full) = (Way::Lend(count), true)
             }
             Ok(count @ 1..) => {
-                self.is_full = false;
+                self.is_full = !self.buffer.is_empty();
                 return self.count(count);
             }
             // Some devices cannot be spliced.
             Err(Errno::INVAL) if matches!(self.way, Way::Splice) => self.way = Way::Copy,
             // One side was ready, so it is the other's turn to be waited for.
-            Err(Errno::AGAIN) => self.is_full = !self.is_full,
-            Ok(0) | Err(Errno::PIPE) => self.pipe = None,
+            Err(Errno::AGAIN) => self.is_full = !self.is_full || !self.buffer.is_empty(),
+            Ok(0) | Err(Errno::PIPE | Errno::CONNRESET) => self.pipe = None,
             Err(errno) => {
                 crate::output::remark(format_args!("cannot relay a standard stream: {errno}"));
-                self.pipe = None;
+                (self.pipe, self.has_lost) = (None, true);
             }
         }
         0
@@ -185,8 +215,8 @@ impl Relay {
     }
 
     /// After the run. Returns the pipe, if a background process may still write to it.
-    pub fn finish(mut self) -> Option<OwnedFd> {
-        if let Some(unread) = self.unread {
+    pub fn finish(&mut self) -> Option<OwnedFd> {
+        if let Some(unread) = &self.unread {
             // As without Pinfold, the next program reads on from where the tool stopped.
             let unread = ioctl_fionread(unread).ok()? as usize;
             match self.way {
@@ -200,7 +230,7 @@ impl Relay {
             }
             return None;
         }
-        let mut left = ioctl_fionread(self.pipe.as_ref()?).ok()? as usize;
+        let mut left = ioctl_fionread(self.pipe.as_ref()?).ok()? as usize + self.buffer.len();
         while left > 0 {
             _ = poll(&mut [self.awaited()?], None);
             left = left.saturating_sub(self.step());
@@ -210,6 +240,6 @@ impl Relay {
             poll(&mut fds, Some(&Default::default())).is_ok()
                 && !fds[0].revents().contains(PollFlags::HUP)
         };
-        self.pipe.filter(has_writer)
+        self.pipe.take().filter(has_writer)
     }
 }

@@ -1,7 +1,7 @@
 //! The file of `--report`, which may lie where a tool can write.
 
 use std::fs::File;
-use std::io::Write;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
@@ -20,16 +20,28 @@ pub struct ReportFile {
 impl ReportFile {
     /// It is tried before the run, so that a bad path stops that.
     pub fn open(path: PathBuf, worktree: Option<&Path>) -> Result<Self> {
-        let is_descriptor = path.starts_with("/dev") || path.starts_with("/proc");
         let worktree = worktree.and_then(|folder| folder.canonicalize().ok());
         let mut report = Self { path: std::path::absolute(path)?, worktree, stream: None };
-        let file = match is_descriptor {
-            true => report.create(0)?,
-            false if report.is_in_a_checkout(&report.path) => report.create_plain()?,
-            false => report.create(O_NOFOLLOW)?,
+        report.stream = match report.descriptor() {
+            Some(stream) => Some(stream.with_context(|| report.failure())?),
+            None if report.is_in_a_checkout(&report.path) => report.create_plain().map(|_| None)?,
+            None => Some(report.create(O_NOFOLLOW)?)
+                .filter(|file| file.metadata().is_ok_and(|found| !found.is_file())),
         };
-        report.stream = (is_descriptor || !file.metadata()?.is_file()).then_some(file);
         Ok(report)
+    }
+
+    /// The caller's descriptor that the path names, if it does. What is there already stays.
+    fn descriptor(&self) -> Option<std::io::Result<File>> {
+        let copy = |stream: BorrowedFd| Some(stream.try_clone_to_owned().map(File::from));
+        match self.path.to_str()? {
+            "/dev/stdout" => copy(rustix::stdio::stdout()),
+            "/dev/stderr" => copy(rustix::stdio::stderr()),
+            path if path.starts_with("/dev/fd/") || path.starts_with("/proc/") => {
+                Some(File::options().append(true).open(path))
+            }
+            _ => None,
+        }
     }
 
     /// Whether a tool could have made what has this name.
@@ -48,9 +60,7 @@ impl ReportFile {
     /// Follows no link that a tool could have made to lead the report onto a host file.
     fn create(&self, flags: i32) -> Result<File> {
         let is_tools = |link: &Path| link == self.path || self.is_in_a_checkout(link);
-        if let Some(link) =
-            self.path.ancestors().find(|step| flags != 0 && step.is_symlink() && is_tools(step))
-        {
+        if let Some(link) = self.path.ancestors().find(|step| step.is_symlink() && is_tools(step)) {
             bail!("{}: {} is a link", self.failure(), OsText::from(link));
         }
         let mut options = File::options();
@@ -66,7 +76,8 @@ impl ReportFile {
     }
 
     pub fn write(mut self, report: &Report) -> Result<()> {
-        let mut file = self.stream.take().map_or_else(|| self.create_plain(), Ok)?;
-        file.write_all(&pinfold_wire::encode(report)?).context("cannot write the report")
+        let file = self.stream.take().map_or_else(|| self.create_plain(), Ok)?;
+        super::relay::write_all(file.as_fd(), &pinfold_wire::encode(report)?)
+            .context("cannot write the report")
     }
 }

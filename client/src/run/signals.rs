@@ -11,7 +11,28 @@ use nix::unistd::Pid;
 const CAUGHT: [Signal; 9] =
     [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGWINCH, SIGTSTP, SIGCONT];
 
-pub struct Signals(SignalFd);
+pub struct Signals {
+    caught: SignalFd,
+    pub interrupt: Option<Interrupt>,
+}
+
+/// How a Ctrl-C at the caller's terminal arrived.
+#[derive(Clone, Copy)]
+pub enum Interrupt {
+    /// As a signal to the caller's whole job.
+    Signalled,
+    /// As a key, which only the cell's terminal made a signal of.
+    Typed,
+}
+
+impl Interrupt {
+    /// Dies as the tool did, since a shell goes on with its script or loop after a mere exit.
+    pub fn pass_on(self) {
+        if rustix::process::getsid(None) != Ok(rustix::process::getpid()) {
+            _ = kill(if let Self::Typed = self { Pid::from_raw(0) } else { Pid::this() }, SIGINT);
+        }
+    }
+}
 
 /// As under `nohup`, where the tool would have inherited that.
 fn is_ignored(signal: Signal) -> bool {
@@ -26,11 +47,15 @@ impl Signals {
     pub fn catch() -> Result<Self> {
         let set = SigSet::from_iter(CAUGHT);
         set.thread_block()?;
-        Ok(Self(SignalFd::with_flags(&set, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?))
+        let caught = SignalFd::with_flags(&set, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
+        Ok(Self { caught, interrupt: None })
     }
 
-    pub fn next(&self) -> Result<Option<Signal>> {
-        let Some(caught) = self.0.read_signal()? else { return Ok(None) };
+    pub fn next(&mut self) -> Result<Option<Signal>> {
+        let Some(caught) = self.caught.read_signal()? else { return Ok(None) };
+        if (caught.ssi_signo, caught.ssi_code) == (SIGINT as u32, nix::libc::SI_KERNEL) {
+            self.interrupt = Some(Interrupt::Signalled);
+        }
         Ok(Some(Signal::try_from(caught.ssi_signo as i32)?).filter(|signal| !is_ignored(*signal)))
     }
 
@@ -45,13 +70,13 @@ impl Signals {
 impl Drop for Signals {
     /// What is left to do may block on a slow reader, and must be open to Ctrl-C.
     fn drop(&mut self) {
-        while let Ok(Some(_)) = self.0.read_signal() {}
+        while let Ok(Some(_)) = self.caught.read_signal() {}
         _ = SigSet::from_iter(CAUGHT).thread_unblock();
     }
 }
 
 impl AsFd for Signals {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
+        self.caught.as_fd()
     }
 }

@@ -155,6 +155,7 @@ async fn read(session: &Arc<Session>, budget: &Arc<Semaphore>) -> io::Result<()>
                     tokio::spawn(async move {
                         let answer =
                             if let Poll::Ready(done) = begun { done } else { answer.await };
+                        let _sending = session.supervisor.answers.take(0, usize::MAX, "answers");
                         (session.answer(id, answer).await, held)
                     });
                 }

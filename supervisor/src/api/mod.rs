@@ -57,7 +57,7 @@ pub fn serve_operators(supervisor: &Arc<Supervisor>, listener: UnixListener) -> 
             }
             let share = supervisor.connections.take(
                 user.uid,
-                supervisor.settings().policy.per_user.connections,
+                supervisor.settings().policy.per_user.connections.get(),
                 "connections",
             )?;
             Ok((user, pid, share))

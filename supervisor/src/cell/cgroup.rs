@@ -3,8 +3,8 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{LazyLock, OnceLock};
 
 use anyhow::{Context, Result, ensure};
 use pinfold_policy::Limits;
@@ -12,6 +12,9 @@ use rustix::process::Pid;
 
 /// Version 2 gives controllers only to a cgroup with no process of its own, so the supervisor moves here.
 const LEAF: &str = "supervisor";
+
+/// The kernel takes no higher limit, and has no more ids.
+const MOST_PIDS: u64 = 1 << 22;
 
 /// The supervisor's cgroup for one controller.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -131,6 +134,8 @@ pub struct Usage {
 
 pub struct Cgroup {
     folders: Vec<PathBuf>,
+    /// Set as it is removed. A limit can end the whole cell, and its runs must still learn of that.
+    last: OnceLock<Usage>,
 }
 
 impl Cgroup {
@@ -140,11 +145,11 @@ impl Cgroup {
             return Ok(None);
         }
         let name = format!("pinfold-{}-{}", std::process::id(), NEXT.fetch_add(1, Relaxed));
-        let mut cgroup = Self { folders: Vec::new() };
+        let mut cgroup = Self { folders: Vec::new(), last: OnceLock::new() };
         let wanted = [
             ("memory", limits.memory.map(|bytes| bytes.get())),
             // The shim does not count.
-            ("pids", limits.processes.map(|count| u64::from(count.get()) + 1)),
+            ("pids", limits.processes.map(|count| MOST_PIDS.min(u64::from(count.get()) + 1))),
             ("cpu", limits.cpu_percent.map(|percent| u64::from(percent.get()) * 1000)),
         ];
         for (controller, amount) in
@@ -205,13 +210,14 @@ impl Cgroup {
                 })
                 .sum()
         };
-        Usage {
+        self.last.get().copied().unwrap_or_else(|| Usage {
             out_of_memory: count(&["memory.events", "memory.oom_control"], "oom_kill "),
             forks_refused: count(&["pids.events"], "max "),
-        }
+        })
     }
 
     pub(super) fn remove(&self) {
+        _ = self.last.set(self.usage());
         self.folders.iter().for_each(|folder| _ = fs::remove_dir(folder));
     }
 }

@@ -11,7 +11,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use pinfold_client::protocol::{
-    Code, Error, EventKind, Finished, Progress, Report, Run, SealedPosture, Waiting,
+    Code, Error, EventKind, Finished, Modes, Progress, Report, Run, SealedPosture, Switched,
+    Waiting,
 };
 use pinfold_policy::{Denial, OsText, Posture, Rule};
 use pinfold_shim::protocol::{Exit, NotStarted, Order, Start, Tag, status_for};
@@ -28,6 +29,8 @@ use streams::Streams;
 
 /// A shim that has not ended a run by then is ended itself, with its cell.
 const KILL_PATIENCE: Duration = Duration::from_secs(6);
+/// How often the modes of a plain terminal are looked at: sooner than anyone types after a prompt.
+const MODES_ROUND: Duration = Duration::from_millis(25);
 
 pub async fn posture(session: &Session, call: Run) -> Result<SealedPosture, Error> {
     let survey = prepare::survey(session, &call, prepare::space(session, &call)?.as_ref()).await?;
@@ -87,6 +90,7 @@ pub async fn run(
 enum Tiding {
     Started,
     Stopped,
+    Modes(Modes),
     Waiting(i64, String),
 }
 
@@ -96,6 +100,9 @@ async fn tell(session: &Session, request: &Value, run: &str, mut told: Receiver<
         match tiding {
             Tiding::Started => session.notify("run.started", &progress).await,
             Tiding::Stopped => session.notify("run.stopped", &progress).await,
+            Tiding::Modes(modes) => {
+                session.notify("run.modes", &Switched { request: progress.request, modes }).await
+            }
             Tiding::Waiting(approval_id, summary) => {
                 session
                     .notify(
@@ -226,6 +233,7 @@ impl<'a> Running<'a> {
     ) -> Ending {
         let mut deadline =
             call.timeout_ms.and_then(|ms| self.began.checked_add(Duration::from_millis(ms)));
+        let (is_plain, mut told) = (call.terminal.is_some_and(|it| it.plain), Modes::USUAL);
         loop {
             let is_doomed = self.timed_out || self.cancelled;
             let due = async {
@@ -255,6 +263,13 @@ impl<'a> Running<'a> {
                     Control::Signal(signal) => self.cell.order(&Order::Signal(self.tag, signal as i32), &[]).await,
                     Control::Resize(rows, columns) => streams.resize(rows, columns),
                 },
+                () = async { tokio::time::sleep(MODES_ROUND).await }, if is_plain => {}
+            }
+            if let Some(modes) = is_plain.then(|| streams.modes()).flatten()
+                && modes != told
+                && tidings.try_send(Tiding::Modes(modes)).is_ok()
+            {
+                told = modes;
             }
             if !is_doomed && (self.timed_out || self.cancelled) {
                 deadline = Some(Instant::now() + KILL_PATIENCE);

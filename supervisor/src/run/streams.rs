@@ -6,13 +6,14 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use pinfold_client::protocol::{
-    Attach, Code, DEFAULT_MAX_OUTPUT, Error, Output, OutputStream, Run,
+    Attach, Code, DEFAULT_MAX_OUTPUT, Error, Modes, Output, OutputStream, Run,
 };
 use pinfold_policy::OsText;
 use pinfold_shim::protocol::Stream;
 use rustix::buffer::spare_capacity;
 use rustix::fs::OFlags;
 use rustix::pipe::{PipeFlags, pipe_with};
+use rustix::termios::{InputModes, LocalModes, OptionalActions, Termios, tcgetattr, tcsetattr};
 use serde_json::Value;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
@@ -93,7 +94,13 @@ impl Streams {
         user: u32,
         spares: &SparePipes,
     ) -> Result<(Self, [Stream; 3], Vec<OwnedFd>), Error> {
+        // A tool can reopen only a pipe of its user's, as /dev/stdout does.
+        let hand_over = |pipe: &OwnedFd, owner: u32| match owner == user {
+            true => Ok(()),
+            false => std::os::unix::fs::fchown(pipe, Some(user), None),
+        };
         passed.iter().try_for_each(|pipe| check_pipe(pipe, caller))?;
+        passed.iter().try_for_each(|pipe| hand_over(pipe, caller))?;
         let (mut ours, mut theirs) = ([None, None, None], passed);
         let stdio = match call.stdio {
             Some(stdio) => stdio.map(|attach| match attach {
@@ -107,11 +114,7 @@ impl Streams {
                 for (index, end) in ours.iter_mut().enumerate().skip(usize::from(!has_input)) {
                     let spare = if index == 0 { None } else { spares.0.lock().pop() };
                     let (own, other) = spare.map_or_else(|| pipe(index == 0), Ok)?;
-                    if user != rustix::process::getuid().as_raw() {
-                        // Or the tool could not reopen it as /dev/stdout.
-                        rustix::fs::fchown(&other, Some(rustix::fs::Uid::from_raw(user)), None)
-                            .map_err(io::Error::from)?;
-                    }
+                    hand_over(&other, rustix::process::getuid().as_raw())?;
                     *end = Some(own);
                     theirs.push(other);
                 }
@@ -144,6 +147,15 @@ impl Streams {
                 rustix::termios::Winsize { ws_row, ws_col, ws_xpixel: 0, ws_ypixel: 0 },
             );
         }
+    }
+
+    pub fn modes(&self) -> Option<Modes> {
+        let Termios { local_modes, input_modes, .. } = tcgetattr(self.terminal.get()?).ok()?;
+        Some(Modes {
+            echo: local_modes.contains(LocalModes::ECHO),
+            lines: local_modes.contains(LocalModes::ICANON),
+            newlines: input_modes.contains(InputModes::ICRNL),
+        })
     }
 
     /// The run's first process has ended.
@@ -240,6 +252,9 @@ async fn feed(to: Option<End>, call: &Run, mut pieces: UnboundedReceiver<Piece>)
         return Ok(());
     }
     while let Some(piece) = pieces.recv().await {
+        if call.terminal.is_some_and(|terminal| terminal.plain) {
+            leave_editing_to_caller(&to, !piece.end)?;
+        }
         write(&to, piece.data.as_bytes()).await?;
         if piece.end && call.terminal.is_some() {
             // Ctrl-D.
@@ -249,6 +264,16 @@ async fn feed(to: Option<End>, call: &Run, mut pieces: UnboundedReceiver<Piece>)
         if piece.end && call.terminal.is_none() {
             break;
         }
+    }
+    Ok(())
+}
+
+/// While it does, a terminal takes Ctrl-D for the end only if nothing else waits to be read.
+fn leave_editing_to_caller(master: &End, does: bool) -> io::Result<()> {
+    let mut modes = tcgetattr(master)?;
+    if modes.local_modes.contains(LocalModes::EXTPROC) != does {
+        modes.local_modes.set(LocalModes::EXTPROC, does);
+        tcsetattr(master, OptionalActions::Now, &modes)?;
     }
     Ok(())
 }

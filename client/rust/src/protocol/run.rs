@@ -44,9 +44,30 @@ pub struct Run {
 pub struct Terminal {
     pub rows: u16,
     pub columns: u16,
-    /// The caller's own terminal echoes and translates newlines, so this one must not.
+    /// The caller's own terminal echoes and edits lines, so this one must not. It follows `run.modes`.
     #[serde(default)]
     pub plain: bool,
+}
+
+/// How a tool wants its keys.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Modes {
+    pub echo: bool,
+    /// They come a line at a time.
+    pub lines: bool,
+    /// Enter gives a newline.
+    pub newlines: bool,
+}
+
+impl Modes {
+    pub const USUAL: Self = Self { echo: true, lines: true, newlines: true };
+}
+
+/// The notification `run.modes`.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Switched {
+    pub request: Value,
+    pub modes: Modes,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
