@@ -239,14 +239,15 @@ for method, body in [("GET", None), ("POST", b'<"a">' * 100000), ("GET", None), 
     assert [seen.body for seen in site.seen if seen.body] == [b'<"a">' * 100000, b'">']
 
 
-def test_a_pipelined_body_is_not_taken_for_a_request_line(world, site):
+def test_pipelined_bodies_and_headers_are_not_taken_for_a_request_line(world, site):
     code = r"""
 import socket, ssl, time
 client = ssl.create_default_context().wrap_socket(socket.create_connection(("site.test", 443)), server_hostname="site.test")
-client.sendall(b'GET / HTTP/1.1\r\n\r\nPOST / HTTP/1.1\r\nContent-Length: 3\r\nConnection: close\r\n\r\n'); client.sendall(b'<">')
+client.sendall(b'GET / HTTP/1.1\r\n\r\nPOST / HTTP/1.1\r\nContent-Length: 3\r\n\r\n'); client.sendall(b'<">')
+client.sendall(b'GET / HTTP/1.1\r\n\r\nGET / HTTP/1.1\r\nConnection: close\r\n'); time.sleep(0.5); client.sendall(b'If-Match: "a"\r\n\r\n')
 client.makefile("rb").read()"""
     world.py(code, deny="gitPush").clean()
-    assert [seen.body for seen in site.seen] == [b"", b'<">']
+    assert [seen.body for seen in site.seen] == [b"", b'<">', b"", b""] and site.seen[-1].headers["If-Match"] == '"a"'
 
 
 def test_an_endless_method_is_not_stored(world, site):

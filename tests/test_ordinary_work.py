@@ -32,9 +32,9 @@ if __name__ == "__main__":
 @pytest.mark.parametrize("mode", ["chat", "plan"])
 def test_devices_and_proc(world, mode):
     script = f"""echo > /dev/null; head -c1 /dev/urandom > /dev/null; {PYTHON} -c 'import os; os.openpty()'
-        echo e > /dev/stderr; echo o > /dev/stdout; cat <(echo p); sh -c 'sh -c "cat /proc/self/comm"'"""
+        echo e > /dev/stderr; echo o > /dev/stdout; echo d > /proc/$$/fd/1; cat <(echo p); sh -c 'sh -c "cat /proc/self/comm"'"""
     done = world.run("bash", "-ec", script, mode=mode, preset="shell").clean()
-    assert (done.out, done.err) == ("o\np\ncat\n", "e\n")
+    assert (done.out, done.err) == ("o\nd\np\ncat\n", "e\n")
 
 
 def test_thousands_of_pipelines_in_dash(world):

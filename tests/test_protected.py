@@ -237,14 +237,17 @@ import contextlib, os
 print(flush=True)
 for _ in range(10**6):
     if os.path.exists("done"): break
-    for name in (".git/config", ".git/config.lock", "plain"):
+    for name in (".git/config", ".git/config.lock", "shared", "shared.lock", "plain"):
         with contextlib.suppress(OSError):
-            fd = os.open(name, os.O_WRONLY | os.O_APPEND); os.write(fd, b"#evil\\n"); os.close(fd)"""
-    world.write("plain", "")
+            fd = os.open(name, os.O_WRONLY | os.O_APPEND); os.write(fd, b"#evil\\n"); os.close(fd)
+        with contextlib.suppress(OSError):
+            os.link(name, name.replace("/", "") + ".alias")"""
+    world.host("touch plain shared; git config include.path ../shared")
     tool = world.start([world.binary, "run", "--", PYTHON, "-c", code])
     tool.stdout.readline()
-    world.host("for n in $(seq 100); do git config a.b $n; done; touch done")
-    assert tool.wait() == 0 and "evil" in world.read("plain") and "evil" not in world.read(".git/config")
+    world.host("for n in $(seq 100); do git config a.b $n; git config -f shared a.b $n; done; touch done")
+    assert tool.wait() == 0 and "evil" in world.read("plain") and "evil" not in world.host("cat .git/config shared")
+    assert [link.name for link in world.repo.glob("*.alias")] == ["plain.alias"]
 
 
 def test_an_edit_that_leaves_the_config_as_it_is_succeeds(world):
@@ -270,6 +273,23 @@ def test_a_kept_cell_lets_go_of_what_the_host_moved(daemon, world):
     world.sh("mv config other", space="work").denied("protectedPath")
     world.host("mv .vscode old; rm .mcp.json")
     world.sh("cat /tmp/kept; echo fine | tee old/tasks.json config/mcp; mv config other", space="work").clean()
+
+
+def test_a_cell_outlasts_a_link_in_a_guarded_folders_place(daemon, world):
+    world.write("config/mcp", "mine")
+    world.host("ln -s config/mcp .mcp.json")
+    world.sh("touch /tmp/kept", space="work").clean()
+    world.host("mv config other; ln -s other config")
+    world.sh("cat /tmp/kept; echo evil > .mcp.json", space="work").denied("protectedPath")
+
+
+def test_too_many_guards_refuse_the_run(world):
+    link = "import os, sys\nfor n in range(int(sys.argv[1]), int(sys.argv[2])): os.symlink(f'../f{n}', f'.vscode/{n}')"
+    world.host("mkdir .vscode")
+    world.call([PYTHON, "-c", link, "0", "100"]).ok()
+    world.run("true").clean()
+    world.call([PYTHON, "-c", link, "100", "4100"]).ok()
+    world.run("true").refused("more than 4096 paths")
 
 
 SPIN = "import os\nprint(flush=True)\nfor _ in range(10**9):\n if os.path.exists('go'): break"

@@ -29,6 +29,8 @@ pub struct Posture {
     pub watched: Vec<Watched>,
     /// The git directories of worktrees that a tool cannot change.
     pub other_worktrees: Vec<OsText>,
+    /// The guarded files that git's config includes, and that git replaces through a lock.
+    pub included: Vec<OsText>,
     /// Presets' state folders, each with what is put in it as a cell starts.
     pub seeds: Vec<(OsText, Vec<OsText>)>,
     pub landlock: Landlock,
@@ -245,6 +247,7 @@ impl Posture {
             guards: Vec::new(),
             watched: Vec::new(),
             other_worktrees: Vec::new(),
+            included: Vec::new(),
             ..self.clone()
         }
         .seal()

@@ -8,6 +8,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use pinfold_policy::posture::{CELL_FILES, Guard, GuardKind};
 use rustix::fs::{AtFlags, Mode, StatVfsMountFlags, StatxAttributes, StatxFlags};
+use rustix::io::Errno;
 use rustix::mount::MountAttrFlags as Attr;
 
 use crate::Pins;
@@ -32,13 +33,22 @@ pub fn apply<'a>(guards: &'a [Guard], pins: &Pins) -> Result<Vec<&'a Guard>> {
     let mut vanished = Vec::new();
     for guard in guards {
         match open_exact(&guard.path).and_then(|target| apply_one(guard, &target, pins)) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+            Err(error) if is_gone(guard, &error) => {
                 vanished.extend((guard.kind != GuardKind::Reopened).then_some(guard))
             }
             applied => applied.with_context(|| format!("guarding {}", guard.path))?,
         }
     }
     Ok(vanished)
+}
+
+/// A link or a file may have taken the place of a folder on the way. For what is hidden, that is an error.
+fn is_gone(guard: &Guard, error: &io::Error) -> bool {
+    match Errno::from_io_error(error) {
+        Some(Errno::NOENT) => true,
+        Some(Errno::LOOP | Errno::NOTDIR) => guard.kind <= GuardKind::ReadOnly,
+        _ => false,
+    }
 }
 
 fn apply_one(guard: &Guard, target: &OwnedFd, pins: &Pins) -> io::Result<()> {
@@ -56,6 +66,7 @@ fn apply_one(guard: &Guard, target: &OwnedFd, pins: &Pins) -> io::Result<()> {
         attach(clone_tree(source)?, target)
     };
     match guard.kind {
+        GuardKind::Pinned if !is_folder(target)? => Err(Errno::NOTDIR.into()),
         GuardKind::Pinned if !is_mount_root(target)? => {
             pins.add(target, &Path::new(CELL_FILES).join(HIDDEN_FOLDER))
         }
@@ -84,7 +95,7 @@ pub fn is_read_only(fd: impl AsFd) -> io::Result<bool> {
     Ok(rustix::fs::fstatvfs(fd)?.f_flag.contains(StatVfsMountFlags::RDONLY))
 }
 
-fn is_mount_root(fd: impl AsFd) -> io::Result<bool> {
+pub(crate) fn is_mount_root(fd: impl AsFd) -> io::Result<bool> {
     let stat = rustix::fs::statx(fd, "", AtFlags::EMPTY_PATH, StatxFlags::empty())?;
     Ok(stat.stx_attributes.contains(StatxAttributes::MOUNT_ROOT))
 }

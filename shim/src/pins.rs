@@ -9,9 +9,9 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 
 use rustix::fs::{Mode, OFlags};
-use rustix::io::Errno;
 
-use crate::mounts::{attach, clone_tree};
+use crate::guards::is_mount_root;
+use crate::mounts::{attach, clone_tree, open_exact};
 
 /// The folder of spots, each named for the folder that is bound to it.
 pub struct Pins(pub OwnedFd);
@@ -24,14 +24,16 @@ impl Pins {
 
     pub(crate) fn add(&self, folder: &OwnedFd, cover: &Path) -> io::Result<()> {
         let name = Self::name_of(folder)?;
-        match rustix::fs::mkdirat(self, &name, Mode::RWXU) {
-            Err(Errno::EXIST) => return Ok(()),
-            made => made?,
+        _ = rustix::fs::mkdirat(self, &name, Mode::RWXU);
+        let top = || rustix::fs::openat(self, &name, OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
+        if !is_mount_root(top()?)? {
+            attach(clone_tree(folder)?, top()?)?;
         }
-        let spot = rustix::fs::openat(self, &name, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
-        let bound = clone_tree(folder)?;
-        attach(&bound, spot)?;
-        attach(clone_tree(crate::mounts::open_exact(cover)?)?, bound)
+        // The cover can come off by itself, as when a network file system loses sight of the folder.
+        if Self::name_of(top()?)? == name {
+            attach(clone_tree(open_exact(cover)?)?, top()?)?;
+        }
+        Ok(())
     }
 }
 

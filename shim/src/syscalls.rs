@@ -85,7 +85,8 @@ pub enum Trap {
     Exec(At),
     Open(At, Flags),
     Make(At),
-    Link(At, At),
+    /// The flags may hold `AT_SYMLINK_FOLLOW`.
+    Link(At, At, Flags),
     Rename(At, At, Flags),
     Remove(At, Flags),
     /// The length is in the next register.
@@ -172,7 +173,7 @@ pub fn table(rules: Seccomp, keys: Keys) -> Vec<Row> {
     row("mkdir", SYS_mkdirat, &[], Make(AT));
     row("mknod", SYS_mknodat, &[], Make(AT));
     row("symlink", SYS_symlinkat, &[], Make(At(Some(1), 2)));
-    row("link", SYS_linkat, &[], Link(AT, At(Some(2), 3)));
+    row("link", SYS_linkat, &[], Link(AT, At(Some(2), 3), Flags::Arg(4)));
     row("rename", SYS_renameat, &[], Rename(AT, At(Some(2), 3), FOLLOW));
     row("rename", SYS_renameat2, &[], Rename(AT, At(Some(2), 3), Flags::Arg(4)));
     row("remove", SYS_unlinkat, &[], Remove(AT, Flags::Arg(2)));
@@ -196,7 +197,7 @@ pub fn table(rules: Seccomp, keys: Keys) -> Vec<Row> {
         row("mkdir", SYS_mkdir, &[], Make(PATH));
         row("mknod", SYS_mknod, &[], Make(PATH));
         row("symlink", SYS_symlink, &[], Make(At(None, 1)));
-        row("link", SYS_link, &[], Link(PATH, At(None, 1)));
+        row("link", SYS_link, &[], Link(PATH, At(None, 1), Flags::Fixed(0)));
         row("rename", SYS_rename, &[], Rename(PATH, At(None, 1), FOLLOW));
         row("remove", SYS_unlink, &[], Remove(PATH, FOLLOW));
         row("remove", SYS_rmdir, &[], Remove(PATH, Flags::Fixed(AT_REMOVEDIR)));

@@ -44,6 +44,11 @@ pub enum ProjectionError {
     )]
     ConfigTooLarge(OsText),
     #[error(
+        "more than {most} paths would have to be hidden or protected; look for a folder of hooks that is full of links, or a git config that names that many",
+        most = guards::MOST_GUARDS
+    )]
+    TooManyGuards,
+    #[error(
         "the policy {0} lies in the worktree, where a tool could have written it; keep it elsewhere"
     )]
     PolicyInWorktree(OsText),
@@ -64,7 +69,7 @@ pub fn project(
     let site = Site::new(policy, terms, host, worktree, files);
     let network = site.network();
     let layout = mounts::lay_out(&site)?;
-    let guards::Placed { guards, watched, other_worktrees } =
+    let guards::Placed { guards, watched, other_worktrees, included } =
         guards::place(&site, &layout, &network)?;
     let helpers: Vec<&str> = match terms.denies(EffectClass::ProcessSpawn) {
         true => terms
@@ -101,6 +106,7 @@ pub fn project(
         guards,
         watched,
         other_worktrees,
+        included,
         seeds: layout.states.iter().map(StateFolder::seeds).collect(),
         limits: terms.limits,
         agent_socket: terms.in_space,

@@ -7,7 +7,7 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use pinfold_policy::host::LONGEST_READ;
-use pinfold_policy::{Change, Rule};
+use pinfold_policy::{Change, OsText, Rule};
 use pinfold_shim::syscalls::At;
 use rustix::fs::{AtFlags, FileType, OFlags};
 use rustix::io::Errno;
@@ -17,8 +17,16 @@ use super::paths::{Place, stat_in};
 use super::tool::Tool;
 use crate::sys::Answer;
 
-const LOCKS: [&str; 5] =
-    ["config.lock", "config.worktree.lock", "HEAD.lock", "packed-refs.lock", "packed-refs.new"];
+pub const LOCKED: &str = "This is the lock of a protected file, and the host's git may hold it. If it is stale, ask the operator to remove it.";
+
+const LOCKS: [&str; 6] = [
+    ".gitmodules.lock",
+    "config.lock",
+    "config.worktree.lock",
+    "HEAD.lock",
+    "packed-refs.lock",
+    "packed-refs.new",
+];
 
 fn content(place: &Place) -> Option<Vec<u8>> {
     (place.kind()? == FileType::RegularFile).then_some(())?;
@@ -31,7 +39,10 @@ impl Warden {
     /// The guarded file that `path` is the lock of, and the rule that guards it.
     pub(super) fn locked_by(&self, path: &Path) -> Option<(PathBuf, Rule)> {
         let name = path.file_name()?;
-        let file = LOCKS.iter().any(|lock| name == *lock).then(|| path.with_extension(""))?;
+        let is_of = |file: &OsText| file.with_added_extension("lock") == path;
+        let is_lock =
+            LOCKS.iter().any(|lock| name == *lock) || self.posture.included.iter().any(is_of);
+        let file = is_lock.then(|| path.with_extension(""))?;
         let rule = self.rule_for(&file, Change::Write)?;
         self.rule_for(path, Change::Write).is_none().then_some((file, rule))
     }

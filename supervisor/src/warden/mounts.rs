@@ -17,6 +17,9 @@ use super::Warden;
 use super::paths::own_descriptor;
 use crate::accounts;
 
+/// Each takes a descriptor, so only the shallowest guards are followed through a rename.
+const MOST_FOLLOWED: usize = 32;
+
 /// A read-only guard's mount, and where it was last seen.
 pub struct Placed {
     mount: OwnedFd,
@@ -50,7 +53,7 @@ fn as_mounter<T>(work: impl FnOnce() -> T) -> Result<T> {
 }
 
 impl Warden {
-    fn is_on_writable_mount(&self, path: &Path) -> bool {
+    pub(super) fn is_on_writable_mount(&self, path: &Path) -> bool {
         self.posture.mount_of(path).is_some_and(|mount| mount.kind.is_writable())
     }
 
@@ -63,11 +66,13 @@ impl Warden {
         let is_read_only = |guard: &&Guard| {
             guard.kind == GuardKind::ReadOnly && self.is_on_writable_mount(&guard.path)
         };
-        let paths: HashSet<&Path> =
+        let mut paths: Vec<&Path> =
             wanted.iter().filter(is_read_only).map(|guard| &*guard.path).collect();
+        paths.sort_by_key(|path| path.iter().count());
         let earlier = std::mem::take(&mut self.placed).into_iter().filter_map(Placed::follow);
-        let strays = earlier.filter(|placed| !paths.contains(&*placed.path));
-        self.placed = strays.chain(paths.iter().copied().filter_map(Placed::at)).collect();
+        let strays = earlier.filter(|placed| !paths.contains(&&*placed.path));
+        let present = paths.iter().copied().filter_map(Placed::at);
+        self.placed = present.take(MOST_FOLLOWED).chain(strays.take(MOST_FOLLOWED)).collect();
         Ok(())
     }
 

@@ -115,6 +115,12 @@ impl Tool {
                 return Ok(place);
             }
             let target = rustix::fs::readlinkat(&place.folder, &place.name, Vec::new())?;
+            let is_path =
+                target.as_bytes().starts_with(b"/") && !target.as_bytes().ends_with(b" (deleted)");
+            // A descriptor's link there can lead to what has no name, such as a pipe.
+            if place.path.starts_with("/proc") && !is_path {
+                return Err(Errno::NOENT.into());
+            }
             path = place.path.with_file_name(OsStr::from_bytes(target.as_bytes()));
         }
         Err(Errno::LOOP.into())

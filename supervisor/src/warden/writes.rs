@@ -10,6 +10,7 @@ use rustix::fs::{FileType, OFlags};
 use rustix::io::Errno;
 
 use super::Warden;
+use super::locks::LOCKED;
 use super::paths::{Lost, Place};
 use super::tool::Tool;
 use super::truncation::truncates_unwritten;
@@ -20,6 +21,8 @@ pub(super) enum Outlook {
     Open(Place),
     /// The kernel will refuse it, and that has been reported.
     Refused,
+    /// The warden refuses it, as the kernel might not.
+    Stopped(Errno),
     /// It fails with this, whatever the cell allows.
     Fails(Errno),
     /// The warden cannot tell, and leaves it to the kernel.
@@ -32,7 +35,7 @@ impl Outlook {
         match self {
             Self::Open(place) => Ok(place),
             Self::Refused => Err(Errno::ROFS),
-            Self::Fails(errno) | Self::Unknown(errno) => Err(errno),
+            Self::Stopped(errno) | Self::Fails(errno) | Self::Unknown(errno) => Err(errno),
         }
     }
 }
@@ -72,33 +75,9 @@ impl Warden {
                 self.creation(tool, outlook, None)?
             }
             Trap::Bind => self.bind(tool, operation)?,
-            Trap::Link(from, to) => {
-                let source = tool.place(from, false).ok();
-                // A link would cross the guard's mount, which the kernel refuses.
-                let guarded = |place: &&Place| {
-                    place.found.is_some()
-                        && self
-                            .posture
-                            .guards
-                            .iter()
-                            .any(|guard| place.path.starts_with(&guard.path))
-                };
-                if let Some(place) = source.as_ref().filter(guarded)
-                    && let Some(rule) = self.posture.refuses(&place.path, Change::Write)
-                {
-                    self.deny(tool, self.posture.denial_at(rule, operation, &place.path));
-                }
-                let outlook = self.outlook(tool, operation, tool.place(to, false), Need::New)?;
-                self.creation(
-                    tool,
-                    outlook,
-                    Some(
-                        source
-                            .and_then(|place| place.found)
-                            .map(|stat| stat.id)
-                            .unwrap_or_default(),
-                    ),
-                )?
+            Trap::Link(from, to, flags) => {
+                let source = tool.place(from, flags.of(args) & libc::AT_SYMLINK_FOLLOW != 0);
+                self.link(tool, source.ok(), to)?
             }
             Trap::Alter(at, flags) => {
                 let follow = flags.of(args) & libc::AT_SYMLINK_NOFOLLOW == 0;
@@ -138,14 +117,38 @@ impl Warden {
                 other => self.creation(tool, other, None),
             };
         }
-        if !self.is_watching() {
-            return Ok(Answer::Continue);
-        }
         // The tool's own address could still be raced into a path.
-        Ok(Answer::Return(address.and_then(|address| {
-            let socket = tool.descriptor(0)?;
-            self.still_waits(tool).and_then(|()| bind_raw(socket, &address))
-        })))
+        let copies = address
+            .ok()
+            .filter(|_| self.is_watching())
+            .and_then(|address| Some((tool.descriptor(0).ok()?, address)));
+        match copies {
+            Some((socket, address)) => {
+                Ok(Answer::Return(self.still_waits(tool).and_then(|()| bind_raw(socket, &address))))
+            }
+            None => self.creation(tool, Outlook::Unknown(Errno::INVAL), None),
+        }
+    }
+
+    /// A second name for a guarded file would lie outside its guard, and outlast the cell.
+    fn link(&mut self, tool: &Tool, source: Option<Place>, to: At) -> Result<Answer> {
+        if let Some(source) = source.as_ref().filter(|it| self.is_on_writable_mount(&it.path))
+            && let Some(rule) = self.guard_of(&source.path)
+        {
+            if source.found.is_none() {
+                return Ok(Answer::Return(Err(Errno::NOENT)));
+            }
+            self.deny(tool, self.posture.denial_at(rule, "link", &source.path));
+            return Ok(Answer::Return(Err(Errno::XDEV)));
+        }
+        let outlook = self.outlook(tool, "link", tool.place(to, false), Need::New)?;
+        let moved = source.and_then(|place| place.found).map(|found| found.id);
+        self.creation(tool, outlook, Some(moved.unwrap_or_default()))
+    }
+
+    /// The rule that keeps a file as it is, or the file that it is the lock of.
+    fn guard_of(&self, path: &Path) -> Option<Rule> {
+        self.rule_for(path, Change::Write).or_else(|| Some(self.locked_by(path)?.1))
     }
 
     /// Spares the common case, a bare name that nothing guards, a look at the file system.
@@ -252,10 +255,9 @@ impl Warden {
         moved: Option<crate::survey::FileId>,
     ) -> Result<Answer> {
         match outlook {
-            Outlook::Fails(errno) if self.is_watching() || errno == Errno::ROFS => {
-                return Ok(Answer::Return(Err(errno)));
-            }
+            Outlook::Stopped(errno) => return Ok(Answer::Return(Err(errno))),
             _ if !self.is_watching() => {}
+            Outlook::Fails(errno) => return Ok(Answer::Return(Err(errno))),
             Outlook::Open(place) => self.claim(tool, place, moved)?,
             _ => self.doubt(tool)?,
         }
@@ -290,7 +292,12 @@ impl Warden {
         match (need, place.kind()) {
             (Need::New, Some(_)) => return Ok(Outlook::Fails(Errno::EXIST)),
             (Need::Existing | Need::Metadata | Need::Removal, None) => {
-                return Ok(Outlook::Fails(Errno::NOENT));
+                // The host may be about to make it, as git does a lock.
+                let is_guarded = self.is_on_writable_mount(&place.path)
+                    && (is_watched || self.guard_of(&place.path).is_some());
+                return Ok(if is_guarded { Outlook::Stopped } else { Outlook::Fails }(
+                    Errno::NOENT,
+                ));
             }
             (
                 Need::Any | Need::Existing,
@@ -321,19 +328,22 @@ impl Warden {
             _ => place.may_write_folder(),
         };
         if (is_masked || would_work) && !is_incidental(tool, &place) {
-            self.deny(tool, self.posture.denial_at(rule, operation, &place.path));
+            let denial = match self.foreign_lock(&place) {
+                Some(_) => self.posture.denial_with(rule, operation, place.path.display(), LOCKED),
+                None => self.posture.denial_at(rule, operation, &place.path),
+            };
+            self.deny(tool, denial);
         }
         // In a writable worktree the host may be detaching the guard in this very moment.
         let is_certain = by_mount.is_some() && !self.is_watching();
-        Ok(if is_certain { Outlook::Refused } else { Outlook::Fails(Errno::ROFS) })
+        Ok(if is_certain { Outlook::Refused } else { Outlook::Stopped(Errno::ROFS) })
     }
 }
 
 /// Answers a call that makes no name.
 fn leave(outlook: Outlook) -> Answer {
     match outlook {
-        // The host may be about to make the missing file, such as the lock of a guarded one.
-        Outlook::Fails(errno @ (Errno::ROFS | Errno::NOENT)) => Answer::Return(Err(errno)),
+        Outlook::Stopped(errno) => Answer::Return(Err(errno)),
         _ => Answer::Continue,
     }
 }

@@ -2,7 +2,7 @@
 
 mod repository;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::path::{Path, PathBuf};
 
 use super::mounts::Layout;
@@ -13,18 +13,22 @@ use crate::{EffectClass, OsText, Rule};
 
 type Done = Result<(), ProjectionError>;
 
+pub(super) const MOST_GUARDS: usize = 4096;
+
 struct Guards<'a> {
     site: &'a Site<'a>,
     layout: &'a Layout,
     placed: BTreeMap<PathBuf, (GuardKind, Rule)>,
     watched: BTreeMap<PathBuf, Rule>,
     other_worktrees: Vec<OsText>,
+    included: BTreeSet<PathBuf>,
 }
 
 pub(super) struct Placed {
     pub guards: Vec<Guard>,
     pub watched: Vec<Watched>,
     pub other_worktrees: Vec<OsText>,
+    pub included: Vec<OsText>,
 }
 
 pub(super) fn place(
@@ -38,6 +42,7 @@ pub(super) fn place(
         placed: BTreeMap::new(),
         watched: BTreeMap::new(),
         other_worktrees: Vec::new(),
+        included: BTreeSet::new(),
     };
     for (secret, rule) in &layout.hidden {
         guards.hide(secret, *rule)?;
@@ -70,7 +75,10 @@ pub(super) fn place(
     if site.writable {
         guards.protect_worktree()?;
     }
-    Ok(guards.finish())
+    match guards.placed.len() + guards.watched.len() {
+        ..=MOST_GUARDS => Ok(guards.finish()),
+        _ => Err(ProjectionError::TooManyGuards),
+    }
 }
 
 impl Guards<'_> {
@@ -242,6 +250,7 @@ impl Guards<'_> {
                 .map(|(path, rule)| Watched { path: path.into(), rule: *rule })
                 .collect(),
             other_worktrees: self.other_worktrees,
+            included: self.included.into_iter().map(Into::into).collect(),
         }
     }
 }

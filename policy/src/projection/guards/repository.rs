@@ -201,6 +201,10 @@ impl Guards<'_> {
                     ("include" | "includeif", "path") => {
                         let included = from(file.parent().unwrap_or(git_dir), setting.path());
                         self.protect(&included, Rule::ProtectedPath)?;
+                        let real = site.resolve(&included).path;
+                        if self.writable_root(&real).is_some() {
+                            self.included.insert(real);
+                        }
                         files.push_back(included);
                     }
                     ("remote", "url" | "pushurl") => {
