@@ -9,6 +9,7 @@
 mod locks;
 mod mounts;
 mod opening;
+mod outlook;
 mod paths;
 mod peers;
 mod programs;

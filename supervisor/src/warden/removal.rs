@@ -17,9 +17,9 @@ use rustix::fs::{AtFlags, FileType, Mode, OFlags, RenameFlags};
 use rustix::io::Errno;
 
 use super::Warden;
+use super::outlook::Outlook;
 use super::paths::Place;
 use super::tool::Tool;
-use super::writes::Outlook;
 use crate::store::Store;
 use crate::survey::FileId;
 

@@ -10,9 +10,9 @@ use rustix::io::Errno;
 
 use super::Warden;
 use super::opening::CAREFULLY;
+use super::outlook::Need;
 use super::paths::Place;
 use super::tool::Tool;
-use super::writes::Need;
 use crate::sys::Answer;
 
 pub fn truncates_unwritten(flags: i32) -> bool {
