@@ -5,7 +5,6 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
 use pinfold_wire::Inbox;
-use serde::Serialize;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::sync::Mutex;
@@ -40,14 +39,9 @@ impl Line {
     }
 
     /// Must not be cancelled midway, which would leave half a message on the socket.
-    pub async fn send(
-        &self,
-        message: &impl Serialize,
-        mut fds: &[BorrowedFd<'_>],
-    ) -> io::Result<()> {
-        let line = pinfold_wire::encode(message)?;
+    pub async fn send(&self, line: &[u8], mut fds: &[BorrowedFd<'_>]) -> io::Result<()> {
         let _turn = self.writing.lock().await;
-        let (mut rest, mut waiter) = (&line[..], None);
+        let (mut rest, mut waiter) = (line, None);
         while !rest.is_empty() {
             match pinfold_wire::send_some(&self.socket, rest, fds) {
                 Ok(sent) => (rest, fds) = (&rest[sent..], &[]),

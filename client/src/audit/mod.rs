@@ -240,14 +240,15 @@ fn export(
         after = number.with_context(|| format!("{} does not hold a cursor", OsText::from(file)))?;
     }
     let (mut progress, mut end) = (Progress::new("Exported"), None);
-    client.begin(&Export { format, after }, &[])?;
+    client.begin(&Export { format, after, progress: true }, &[])?;
     loop {
-        let page: Events = client.answer()?;
-        let end = *end.get_or_insert(page.last);
-        if page.cursor < end {
-            // The supervisor makes the next page while this one is written.
-            client.begin(&Export { format, after: page.cursor }, &[])?;
+        let Checked { done, total } = client.receive()?.body()?;
+        let end = *end.get_or_insert(total);
+        if done < end {
+            // The supervisor makes the next page while this one is sent, read and written.
+            client.begin(&Export { format, after: done, progress: true }, &[])?;
         }
+        let page: Events = client.answer()?;
         print_lines(&page.events)?;
         if let Some(file) = cursor {
             let folder = file.parent().unwrap_or(file);

@@ -8,8 +8,8 @@ use std::task::Poll;
 use pinfold_client::protocol::{Code, Error, MAX_MESSAGE};
 use pinfold_policy::harness::MAX_ARGUMENTS;
 use pinfold_wire::Inbox;
+use serde::Deserialize;
 use serde::de::Error as _;
-use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use serde_json::value::RawValue;
 use tokio::sync::Semaphore;
@@ -43,29 +43,24 @@ fn short<'de, D: serde::Deserializer<'de>>(from: D) -> Result<Option<Value>, D::
     }
 }
 
-#[derive(Serialize)]
-struct Response<'a> {
-    jsonrpc: &'static str,
-    id: &'a Value,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    result: Option<&'a RawValue>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    error: Option<&'a Error>,
-}
-
-fn response<'a>(id: &'a Value, answer: &'a Answer) -> Response<'a> {
-    Response { jsonrpc: "2.0", id, result: answer.as_deref().ok(), error: answer.as_ref().err() }
+/// Written around the result, which serde would read through once more.
+fn response(id: &Value, answer: Answer) -> String {
+    let (member, json) = match answer {
+        Ok(result) => ("result", result),
+        Err(error) => ("error", serde_json::json!(error).to_string()),
+    };
+    format!("{{\"jsonrpc\":\"2.0\",\"id\":{id},\"{member}\":{json}}}\n")
 }
 
 pub fn turn_away(socket: UnixStream, error: Error) {
-    _ = pinfold_wire::send(&socket, &response(&Value::Null, &Err(error)), &[]);
+    _ = pinfold_wire::send_some(&socket, response(&Value::Null, Err(error)).as_bytes(), &[]);
     foreign::close(socket);
 }
 
 impl Session {
     async fn answer(&self, id: Option<Value>, answer: Answer) {
         if let Some(id) = id {
-            self.send(&response(&id, &answer)).await;
+            self.send(response(&id, answer).as_bytes()).await;
         }
     }
 }

@@ -15,10 +15,11 @@ use crate::run::{self, Control, Remote};
 use crate::store::Reader;
 use crate::{Settings, blocking};
 
-pub type Answer = Result<Box<RawValue>, Error>;
+/// The result, as JSON.
+pub type Answer = Result<String, Error>;
 
 pub enum Route {
-    Now(Box<RawValue>),
+    Now(String),
     /// The connection is read on meanwhile.
     Later(Pin<Box<dyn Future<Output = Answer> + Send>>),
 }
@@ -28,7 +29,7 @@ const FOR_AGENTS: [&str; 5] =
     [Hello::METHOD, GetProfile::METHOD, CheckTool::METHOD, CallVerb::METHOD, AwaitChange::METHOD];
 
 fn encode(answer: Result<impl Serialize, Error>) -> Answer {
-    serde_json::value::to_raw_value(&answer?).map_err(|error| Code::INTERNAL.because(error))
+    serde_json::to_string(&answer?).map_err(|error| Code::INTERNAL.because(error))
 }
 
 fn now(answer: Result<impl Serialize, Error>) -> Result<Route, Error> {
@@ -56,19 +57,7 @@ fn reading<T: Serialize + Send + 'static>(
     session: Arc<Session>,
     read: impl FnOnce(&Reader) -> Result<T, Error> + Send + 'static,
 ) -> Result<Route, Error> {
-    later(async move {
-        let _share = session
-            .supervisor
-            .readers
-            .take(session.user.uid, crate::MOST_READERS, "readers")
-            .map_err(|_| {
-                Code::OVER_QUOTA.because(format_args!(
-                    "you are already reading the trail in {} calls",
-                    crate::MOST_READERS
-                ))
-            })?;
-        blocking(move || read(&session.supervisor.store.reader(session.as_reader())?)).await
-    })
+    later(session.read(read))
 }
 
 fn parse<C: Call>(params: Option<&RawValue>) -> Result<C, Error> {
@@ -166,10 +155,7 @@ pub async fn route(
             let ShowRun { run } = call!();
             reading(s, move |reader| reader.show(&run))
         }
-        Export::METHOD => {
-            let query = call!();
-            reading(s, move |reader| reader.export(&query))
-        }
+        Export::METHOD => later(s.export(call!())),
         MakeReport::METHOD => {
             let query = call!();
             reading(s, move |reader| reader.report(&query))
@@ -217,6 +203,28 @@ impl Session {
 
     fn control(&self, request: &Value, control: Control) -> Result<Route, Error> {
         now(self.remote(request)?.control(control).map(|()| Done {}))
+    }
+
+    async fn read<T: Send + 'static>(
+        self: Arc<Self>,
+        read: impl FnOnce(&Reader) -> Result<T, Error> + Send + 'static,
+    ) -> Result<T, Error> {
+        let most = crate::MOST_READERS;
+        let _share =
+            self.supervisor.readers.take(self.user.uid, most, "readers").map_err(|_| {
+                Code::OVER_QUOTA
+                    .because(format_args!("you are already reading the trail in {most} calls"))
+            })?;
+        blocking(move || read(&self.supervisor.store.reader(self.as_reader())?)).await
+    }
+
+    async fn export(self: Arc<Self>, query: Export) -> Result<Events, Error> {
+        let tells = query.progress;
+        let page = self.clone().read(move |reader| reader.export(&query)).await?;
+        if tells {
+            self.notify("audit.progress", &Checked { done: page.cursor, total: page.last }).await;
+        }
+        Ok(page)
     }
 
     async fn verify(self: Arc<Self>, query: Verify) -> Result<Verdict, Error> {

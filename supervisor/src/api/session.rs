@@ -58,14 +58,17 @@ impl Session {
         }))
     }
 
-    pub(super) async fn send(&self, message: &impl Serialize) {
-        if self.line.send(message, &[]).await.is_err() {
+    pub(super) async fn send(&self, line: &[u8]) {
+        if self.line.send(line, &[]).await.is_err() {
             self.gone.cancel();
         }
     }
 
     pub async fn notify(&self, method: &'static str, params: &impl Serialize) {
-        self.send(&Notification { jsonrpc: "2.0", method, params }).await;
+        match pinfold_wire::encode(&Notification { jsonrpc: "2.0", method, params }) {
+            Ok(line) => self.send(&line).await,
+            Err(_) => self.gone.cancel(),
+        }
     }
 
     /// Root, or the one user of a supervisor that is not root's.

@@ -120,7 +120,8 @@ impl Cell {
 
     /// A failure shows as [`News::Lost`].
     pub async fn order(&self, order: &Order, fds: &[BorrowedFd<'_>]) {
-        if self.link.line.send(order, fds).await.is_err() {
+        let sent = async { self.link.line.send(&pinfold_wire::encode(order)?, fds).await };
+        if sent.await.is_err() {
             self.link.kill();
         }
     }

@@ -77,6 +77,9 @@ pub struct Export {
     pub format: ExportFormat,
     #[serde(default)]
     pub after: i64,
+    /// Has `audit.progress` give the page's `cursor` and `last` ahead of the page.
+    #[serde(default)]
+    pub progress: bool,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
