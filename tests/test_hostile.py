@@ -80,6 +80,22 @@ def test_a_submodule_stays_protected_without_its_entry(world):
     world.sh("echo fine > sub/file.txt").clean()
 
 
+@pytest.mark.parametrize("files", [10, 5000], ids=["room", "full"])
+def test_a_folder_that_cannot_be_pinned_refuses_the_run(world, files):
+    world.policy('[per_user]\nscratch = "4M"')
+    world.serve()
+    world.pinfold("space", "create", "work")
+    world.sh(f"cd /tmp; seq {files} | xargs touch 2>/dev/null || :", space="work").ok()
+    world.write("config/mcp", "mine")
+    world.host("ln -s config/mcp .mcp.json")
+    done = world.sh("echo ran; mv /proc/self/cwd/config /proc/self/cwd/moved", space="work")
+    assert (world.repo / "config").exists()
+    if files == 10:
+        assert done.out == "ran\n" and "busy" in done.err
+    else:
+        assert done.refused("No space").out == ""
+
+
 def test_links_inside_guarded_folders_lead_to_guarded_files(world):
     secret, settings = world.write(world.home / "dotfiles/cloud", "hunter2"), world.write("shared/settings.json", "")
     assert world.sh(f"cat {secret}; echo fine > {settings}").clean().out == "hunter2"

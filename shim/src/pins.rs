@@ -9,6 +9,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 
 use rustix::fs::{Mode, OFlags};
+use rustix::io::Errno;
 
 use crate::guards::is_mount_root;
 use crate::mounts::{attach, clone_tree, open_exact};
@@ -24,7 +25,10 @@ impl Pins {
 
     pub(crate) fn add(&self, folder: &OwnedFd, cover: &Path) -> io::Result<()> {
         let name = Self::name_of(folder)?;
-        _ = rustix::fs::mkdirat(self, &name, Mode::RWXU);
+        match rustix::fs::mkdirat(self, &name, Mode::RWXU) {
+            Err(Errno::EXIST) => {}
+            made => made?,
+        }
         let top = || rustix::fs::openat(self, &name, OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
         if !is_mount_root(top()?)? {
             attach(clone_tree(folder)?, top()?)?;
