@@ -3,13 +3,12 @@
 //! One that the host's git holds is about to become that file, so a tool may touch only those that
 //! were made for it. A rewrite that changes nothing, as in `git branch -d`, succeeds.
 
-use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use pinfold_policy::host::LONGEST_READ;
 use pinfold_policy::{Change, OsText, Rule};
 use pinfold_shim::syscalls::At;
-use rustix::fs::{AtFlags, FileType, OFlags};
+use rustix::fs::{AtFlags, OFlags};
 use rustix::io::Errno;
 
 use super::Warden;
@@ -27,13 +26,6 @@ const LOCKS: [&str; 6] = [
     "packed-refs.lock",
     "packed-refs.new",
 ];
-
-fn content(place: &Place) -> Option<Vec<u8>> {
-    (place.kind()? == FileType::RegularFile).then_some(())?;
-    let file = std::fs::File::from(place.open(OFlags::RDONLY | OFlags::NONBLOCK).ok()?);
-    let mut bytes = Vec::new();
-    (file.take(LONGEST_READ as u64).read_to_end(&mut bytes).ok()? < LONGEST_READ).then_some(bytes)
-}
 
 impl Warden {
     /// The guarded file that `path` is the lock of, and the rule that guards it.
@@ -72,7 +64,7 @@ impl Warden {
     pub(super) fn commit_unchanged(&self, tool: &Tool, lock: &Place, to: At) -> Option<Answer> {
         let (file, _) = self.locked_by(&lock.path).filter(|_| self.is_own_lock(lock))?;
         let to = tool.place(to, false).ok().filter(|to| to.path == file)?;
-        (content(lock)? == content(&to)?).then_some(())?;
+        (lock.content(LONGEST_READ)? == to.content(LONGEST_READ)?).then_some(())?;
         let removed: Result<(), Errno> = self
             .still_waits(tool)
             .and_then(|()| rustix::fs::unlinkat(&lock.folder, &lock.name, AtFlags::empty()));

@@ -1,6 +1,7 @@
 //! Finds the name that a trapped call is about.
 
 use std::ffi::{OsStr, OsString};
+use std::io::Read;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Component, Path, PathBuf};
@@ -200,6 +201,14 @@ impl Place {
             (true, true) if has_entries() => Some(Errno::NOTEMPTY),
             _ => None,
         }
+    }
+
+    /// The whole of a regular file, if it is shorter than `limit`.
+    pub fn content(&self, limit: usize) -> Option<Vec<u8>> {
+        (self.kind()? == FileType::RegularFile).then_some(())?;
+        let file = std::fs::File::from(self.open(OFlags::RDONLY | OFlags::NONBLOCK).ok()?);
+        let mut bytes = Vec::new();
+        (file.take(limit as u64).read_to_end(&mut bytes).ok()? < limit).then_some(bytes)
     }
 
     /// Opens the very file that was found.

@@ -1,7 +1,7 @@
 //! Sets aside what a tool made at a protected name. It is renamed where it lies: that is atomic,
 //! keeps all of it, and leaves it where its owner can look.
 
-use std::io::{Read, Write};
+use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
@@ -19,7 +19,7 @@ use super::paths::{Place, stat_in};
 pub const IN_REPOSITORY: [&str; 4] = ["commondir", "config", "config.worktree", "hooks"];
 
 const MARK: &str = ".quarantined-";
-const LARGEST_CONFIG: u64 = 64 << 10;
+const LARGEST_CONFIG: usize = 64 << 10;
 
 /// Gives the owner back the folders above `path`, which a tool may have locked to keep its
 /// work in place. Says whether that changed anything.
@@ -115,11 +115,8 @@ impl Warden {
 /// With `renew`, a harmless config is written afresh, so that no descriptor or second link that
 /// the tool has kept leads to it.
 fn is_harmless_config(config: &Place, renew: bool) -> std::io::Result<bool> {
-    let mut text = Vec::new();
-    std::fs::File::from(config.open(OFlags::RDONLY | OFlags::NONBLOCK)?)
-        .take(LARGEST_CONFIG)
-        .read_to_end(&mut text)?;
-    let is_harmless = (text.len() as u64) < LARGEST_CONFIG && git::is_harmless(&text);
+    let Some(text) = config.content(LARGEST_CONFIG) else { return Ok(false) };
+    let is_harmless = git::is_harmless(&text);
     // A git that holds the lock is about to replace the file anyway.
     if is_harmless && renew && stat_in(&config.folder, "config.lock".as_ref()).is_err() {
         let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
