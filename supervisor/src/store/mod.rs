@@ -94,10 +94,10 @@ impl Store {
         let version = |db: &Connection| {
             db.pragma_query_value(None, "user_version", |row| row.get::<_, i64>(0))
         };
-        let db = match connect(folder) {
-            Ok(db) if version(&db) == Ok(SCHEMA.len() as i64) => db,
-            _ => Self::set_up(folder)?,
-        };
+        // A connection that is not kept must be closed before `set_up`: closing any descriptor for
+        // the database, as that does, drops every lock that this process has on it.
+        let current = connect(folder).ok().filter(|db| version(db) == Ok(SCHEMA.len() as i64));
+        let db = current.map_or_else(|| Self::set_up(folder), Ok)?;
         let trail =
             db.query_row("SELECT value FROM meta WHERE key = 'trail'", [], |row| row.get(0))?;
         Ok(Self {
