@@ -12,21 +12,36 @@ fn main() -> std::io::Result<()> {
     let setting = |name| env::var(name).unwrap_or_default();
     let linker = env::var("RUSTC_LINKER").unwrap_or_else(|_| "cc".into());
     let find = |name: &str| {
-        let output = Command::new(&linker).arg(format!("-print-file-name={name}")).output().ok()?;
+        let output = Command::new(&linker)
+            .arg(format!("-print-file-name={name}"))
+            .output()
+            .ok()?;
         let path = String::from_utf8(output.stdout).ok()?.trim().to_owned();
         Path::new(&path).is_absolute().then_some(path)
     };
     let is_dynamic = setting("CARGO_CFG_TARGET_ENV") == "gnu"
         && !setting("CARGO_CFG_TARGET_FEATURE").contains("crt-static");
     let found = ["libc.a", "libgcc_eh.a", "libgcc.a", "libm.a", "rcrt1.o"].map(find);
-    let (true, [Some(libc), Some(unwinder), Some(libgcc), Some(libm), Some(_)]) =
-        (is_dynamic, found)
+    let (
+        true,
+        [
+            Some(libc),
+            Some(unwinder),
+            Some(libgcc),
+            Some(libm),
+            Some(_),
+        ],
+    ) = (is_dynamic, found)
     else {
         return Ok(());
     };
     let folder = setting("OUT_DIR");
     let group = format!("GROUP(\"{libc}\" \"{unwinder}\" \"{libgcc}\")");
-    for (name, script) in [("c", &group), ("gcc_s", &group), ("m", &format!("INPUT(\"{libm}\")"))] {
+    for (name, script) in [
+        ("c", &group),
+        ("gcc_s", &group),
+        ("m", &format!("INPUT(\"{libm}\")")),
+    ] {
         fs::write(format!("{folder}/lib{name}.a"), script)?;
     }
     println!("cargo::rustc-link-arg-bins=-L{folder}");

@@ -57,10 +57,19 @@ impl Args {
     }
 
     fn call(self, client: &mut Client) -> Result<()> {
-        let approval = match self.action.unwrap_or(Action::List { space: None, all: false }) {
+        let approval = match self.action.unwrap_or(Action::List {
+            space: None,
+            all: false,
+        }) {
             Action::Show { id, wait } => client.call(&ShowApproval { id, wait })?,
-            Action::Approve { id } => client.call(&Decide { id, decision: Ruling::Approve })?,
-            Action::Reject { id } => client.call(&Decide { id, decision: Ruling::Reject })?,
+            Action::Approve { id } => client.call(&Decide {
+                id,
+                decision: Ruling::Approve,
+            })?,
+            Action::Reject { id } => client.call(&Decide {
+                id,
+                decision: Ruling::Reject,
+            })?,
             Action::Answer { id, text } => client.call(&AnswerQuestion { id, text })?,
             Action::List { space, all } => {
                 return match &client.call(&ListApprovals { space, all })?.approvals[..] {
@@ -72,20 +81,44 @@ impl Args {
                 };
             }
         };
-        if self.json { output::json(&approval) } else { print(&approval) }
+        if self.json {
+            output::json(&approval)
+        } else {
+            print(&approval)
+        }
     }
 }
 
 fn print(approval: &Approval) -> Result<()> {
-    let Approval { id, kind, status, space, agent, request, .. } = approval;
+    let Approval {
+        id,
+        kind,
+        status,
+        space,
+        agent,
+        request,
+        ..
+    } = approval;
     let opened = humantime::format_rfc3339_seconds(
         SystemTime::UNIX_EPOCH + Duration::from_millis(approval.opened_ms.max(0) as u64),
     );
-    let by = if *kind == ApprovalKind::Effect { "a run" } else { agent };
-    output::line(format_args!("{id}  {kind}, {status}  (from {by} in {space}, {opened})"))?;
+    let by = if *kind == ApprovalKind::Effect {
+        "a run"
+    } else {
+        agent
+    };
+    output::line(format_args!(
+        "{id}  {kind}, {status}  (from {by} in {space}, {opened})"
+    ))?;
     let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
     let list = |value: &Value| {
-        value.as_array().into_iter().flatten().map(text).collect::<Vec<_>>().join(", ")
+        value
+            .as_array()
+            .into_iter()
+            .flatten()
+            .map(text)
+            .collect::<Vec<_>>()
+            .join(", ")
     };
     match kind {
         ApprovalKind::Effect => {
@@ -114,7 +147,9 @@ fn print(approval: &Approval) -> Result<()> {
         ApprovalKind::Question => {
             let Question { question, options } = Question::deserialize(request)?;
             indent(1, &question)?;
-            options.iter().try_for_each(|option| indent(2, &format!("- {option}")))?;
+            options
+                .iter()
+                .try_for_each(|option| indent(2, &format!("- {option}")))?;
             labelled("Answer", &text(&approval.result))
         }
     }
@@ -122,11 +157,16 @@ fn print(approval: &Approval) -> Result<()> {
 
 /// An agent's text never begins a line, so it cannot pass for another approval.
 fn indent(depth: usize, text: &str) -> Result<()> {
-    text.lines().try_for_each(|line| output::line(format_args!("{}{line}", "    ".repeat(depth))))
+    text.lines()
+        .try_for_each(|line| output::line(format_args!("{}{line}", "    ".repeat(depth))))
 }
 
 fn labelled(label: &str, text: &str) -> Result<()> {
-    if text.is_empty() { Ok(()) } else { indent(1, &format!("{label}: {text}")) }
+    if text.is_empty() {
+        Ok(())
+    } else {
+        indent(1, &format!("{label}: {text}"))
+    }
 }
 
 fn graph(work: &WorkList) -> Result<()> {
@@ -134,7 +174,11 @@ fn graph(work: &WorkList) -> Result<()> {
     for (index, wave) in work.waves.iter().enumerate() {
         indent(1, &format!("Wave {}", index + 1))?;
         for node in wave {
-            let role = node.role.as_ref().map(|role| format!("  [{role}]")).unwrap_or_default();
+            let role = node
+                .role
+                .as_ref()
+                .map(|role| format!("  [{role}]"))
+                .unwrap_or_default();
             let after = if node.depends_on.is_empty() {
                 String::new()
             } else {

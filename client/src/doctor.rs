@@ -40,10 +40,18 @@ struct Check {
 /// `lack` is how bad a failure is.
 fn check(name: &'static str, found: Result<String>, lack: Status, fix: &str) -> Check {
     match found {
-        Ok(found) => Check { name, status: Status::Ok, found, fix: None },
-        Err(error) => {
-            Check { name, status: lack, found: format!("{error:#}"), fix: Some(fix.into()) }
-        }
+        Ok(found) => Check {
+            name,
+            status: Status::Ok,
+            found,
+            fix: None,
+        },
+        Err(error) => Check {
+            name,
+            status: lack,
+            found: format!("{error:#}"),
+            fix: Some(fix.into()),
+        },
     }
 }
 
@@ -51,13 +59,25 @@ impl Args {
     pub fn execute(self) -> Result<u8> {
         let daemon = link::daemon_socket();
         // With a daemon, this process's own rights matter only to the embedded path.
-        let own = if daemon.is_some() { Status::Warn } else { Status::Fail };
+        let own = if daemon.is_some() {
+            Status::Warn
+        } else {
+            Status::Fail
+        };
         let namespaces = probe(Probe::Namespaces, "this user can make them");
         let can_mount = namespaces.is_ok();
-        let mut checks = vec![landlock(), check("namespaces", namespaces, own, namespace_fix())];
+        let mut checks = vec![
+            landlock(),
+            check("namespaces", namespaces, own, namespace_fix()),
+        ];
         if can_mount {
             let fix = "Part of the host's /proc is masked, as in a container. Start the container with --security-opt systempaths=unconfined, or procMount: Unmasked in Kubernetes.";
-            checks.push(check("proc", probe(Probe::Proc, "a cell can mount its own"), own, fix));
+            checks.push(check(
+                "proc",
+                probe(Probe::Proc, "a cell can mount its own"),
+                own,
+                fix,
+            ));
         }
         let fix = "Another seccomp listener is installed above this process, as by WSL2's mirrored networking or a container runtime, or the kernel is older than 5.19. Start Pinfold outside that runtime; on WSL2, use NAT networking.";
         checks.push(check(
@@ -70,30 +90,42 @@ impl Args {
         if daemon.is_none() {
             checks.push(check("cgroups", controllers(), Status::Warn, fix));
         }
-        checks.push(check("cell", try_cell(), Status::Fail, "Mend what is named here and above."));
+        checks.push(check(
+            "cell",
+            try_cell(),
+            Status::Fail,
+            "Mend what is named here and above.",
+        ));
 
         if self.json {
             output::json(&checks)?;
         } else {
             let rows = checks.iter().flat_map(|check| {
                 let status = format!("{:?}", check.status).to_lowercase();
-                [[status, check.name.into(), check.found.clone()]].into_iter().chain(
-                    check
-                        .fix
-                        .as_ref()
-                        .map(|fix| [String::new(), String::new(), format!("Fix: {fix}")]),
-                )
+                [[status, check.name.into(), check.found.clone()]]
+                    .into_iter()
+                    .chain(
+                        check
+                            .fix
+                            .as_ref()
+                            .map(|fix| [String::new(), String::new(), format!("Fix: {fix}")]),
+                    )
             });
             output::table(rows)?;
         }
-        Ok(u8::from(checks.iter().any(|check| check.status == Status::Fail)))
+        Ok(u8::from(
+            checks.iter().any(|check| check.status == Status::Fail),
+        ))
     }
 }
 
 fn landlock() -> Check {
     let (abi, kernel) = (
         pinfold_shim::usable_abi(),
-        rustix::system::uname().release().to_string_lossy().into_owned(),
+        rustix::system::uname()
+            .release()
+            .to_string_lossy()
+            .into_owned(),
     );
     let (status, fix) = match abi {
         0 => (
@@ -162,9 +194,14 @@ fn try_cell() -> Result<String> {
             "a tool failed in it: {}",
             done.report.error.unwrap_or(done.stderr.to_string())
         );
-        Ok(link::daemon_socket().map_or("a tool ran, embedded".into(), |socket| {
-            format!("a tool ran, through the daemon {version} at {}", socket.display())
-        }))
+        Ok(
+            link::daemon_socket().map_or("a tool ran, embedded".into(), |socket| {
+                format!(
+                    "a tool ran, through the daemon {version} at {}",
+                    socket.display()
+                )
+            }),
+        )
     })
 }
 
@@ -181,7 +218,11 @@ fn probe(probe: Probe, success: &str) -> Result<String> {
         .args(["probe", &format!("{probe:?}").to_lowercase()])
         .output()?;
     let said = String::from_utf8_lossy(&output.stderr);
-    anyhow::ensure!(output.status.success(), "{}", said.trim().trim_start_matches("pinfold: "));
+    anyhow::ensure!(
+        output.status.success(),
+        "{}",
+        said.trim().trim_start_matches("pinfold: ")
+    );
     Ok(success.into())
 }
 

@@ -18,14 +18,21 @@ const SYSTEM_STATE: &str = "/var/lib/pinfold";
 const SYSTEM_POLICY: &str = "/etc/pinfold/policy.toml";
 
 fn named(variable: &str) -> Option<PathBuf> {
-    env::var_os(variable).filter(|value| !value.is_empty()).map(Into::into)
+    env::var_os(variable)
+        .filter(|value| !value.is_empty())
+        .map(Into::into)
 }
 
 /// Pinfold's folder in one of the XDG base folders.
 fn own_folder(variable: &str, in_home: &str) -> Option<PathBuf> {
     let home = || {
-        named("HOME")
-            .or_else(|| Some(accounts::account(rustix::process::getuid().as_raw())?.home.clone()))
+        named("HOME").or_else(|| {
+            Some(
+                accounts::account(rustix::process::getuid().as_raw())?
+                    .home
+                    .clone(),
+            )
+        })
     };
     Some(
         named(variable)
@@ -51,12 +58,20 @@ fn is_present(path: impl AsRef<Path>) -> bool {
 pub fn daemon_socket() -> Option<PathBuf> {
     let system =
         || (is_present(SYSTEM_SOCKET) || is_present(ENABLED_UNIT)).then(|| SYSTEM_SOCKET.into());
-    named("PINFOLD_SOCKET").or_else(system).or_else(|| user_socket().filter(|path| path.exists()))
+    named("PINFOLD_SOCKET")
+        .or_else(system)
+        .or_else(|| user_socket().filter(|path| path.exists()))
 }
 
 /// Where `pinfold serve` listens unless told.
 pub fn default_socket() -> Result<PathBuf> {
-    let usual = || if accounts::is_root() { Some(SYSTEM_SOCKET.into()) } else { user_socket() };
+    let usual = || {
+        if accounts::is_root() {
+            Some(SYSTEM_SOCKET.into())
+        } else {
+            user_socket()
+        }
+    };
     named("PINFOLD_SOCKET")
         .or_else(usual)
         .context("XDG_RUNTIME_DIR is not set, so name the socket with --socket")
@@ -79,7 +94,10 @@ pub fn home(state: Option<PathBuf>, policy: Option<PathBuf>) -> Result<Home> {
         Some(own_folder("XDG_CONFIG_HOME", ".config")?.join("policy.toml"))
             .filter(|file| file.is_symlink() || file.exists())
     };
-    Ok(Home { state, policy: policy.or_else(system).or_else(own) })
+    Ok(Home {
+        state,
+        policy: policy.or_else(system).or_else(own),
+    })
 }
 
 /// Does `work` over a connection to the supervisor. The process must still have one thread.
@@ -110,11 +128,17 @@ pub fn with_client<T>(
     policy: Option<PathBuf>,
     work: impl FnOnce(&mut Client) -> Result<T>,
 ) -> Result<T> {
-    over_socket(policy, Lifetime::OneCall, |socket| work(&mut Client::over(socket)))
+    over_socket(policy, Lifetime::OneCall, |socket| {
+        work(&mut Client::over(socket))
+    })
 }
 
 /// The enclosing git checkout, or else the current folder.
 pub fn default_worktree() -> Result<PathBuf> {
     let cwd = env::current_dir().context("cannot find the current folder")?;
-    Ok(cwd.ancestors().find(|folder| folder.join(".git").exists()).unwrap_or(&cwd).into())
+    Ok(cwd
+        .ancestors()
+        .find(|folder| folder.join(".git").exists())
+        .unwrap_or(&cwd)
+        .into())
 }

@@ -19,10 +19,13 @@ impl Display for Closed {
 
 pub fn write(bytes: &[u8]) -> Result<()> {
     let mut stdout = io::stdout().lock();
-    stdout.write_all(bytes).and_then(|()| stdout.flush()).map_err(|error| match error.kind() {
-        io::ErrorKind::BrokenPipe => anyhow::Error::msg(Closed),
-        _ => anyhow::Error::new(error).context("cannot write the output"),
-    })
+    stdout
+        .write_all(bytes)
+        .and_then(|()| stdout.flush())
+        .map_err(|error| match error.kind() {
+            io::ErrorKind::BrokenPipe => anyhow::Error::msg(Closed),
+            _ => anyhow::Error::new(error).context("cannot write the output"),
+        })
 }
 
 pub fn line(text: impl Display) -> Result<()> {
@@ -57,10 +60,15 @@ pub fn remark(text: impl Display) {
 
 /// Aligns all columns but the last.
 pub fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> Result<()> {
-    let rows: Vec<[String; N]> =
-        rows.into_iter().map(|row| row.map(|cell| printable(&cell))).collect();
+    let rows: Vec<[String; N]> = rows
+        .into_iter()
+        .map(|row| row.map(|cell| printable(&cell)))
+        .collect();
     let widths: [usize; N] = std::array::from_fn(|column| {
-        rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0)
+        rows.iter()
+            .map(|row| row[column].chars().count())
+            .max()
+            .unwrap_or(0)
     });
     let pad = |(cell, width): (&String, usize)| {
         format!("{cell}{}", " ".repeat(width + 2 - cell.chars().count()))
@@ -86,9 +94,23 @@ pub fn explain(denials: &[Denial], run: &str) -> String {
         }
         hints.push(hint);
         let mut alike = denials.iter().filter(|denial| denial.hint == *hint);
-        for Denial { rule, operation, target, count, .. } in alike.by_ref().take(MOST_FOR_A_HINT) {
-            let times = if *count > 1 { format!(" ({count} times)") } else { String::new() };
-            text += &format!("pinfold: denied {rule}: {operation} {}{times}\n", printable(target));
+        for Denial {
+            rule,
+            operation,
+            target,
+            count,
+            ..
+        } in alike.by_ref().take(MOST_FOR_A_HINT)
+        {
+            let times = if *count > 1 {
+                format!(" ({count} times)")
+            } else {
+                String::new()
+            };
+            text += &format!(
+                "pinfold: denied {rule}: {operation} {}{times}\n",
+                printable(target)
+            );
         }
         if let more @ 1.. = alike.count() {
             text += &format!("pinfold: and {more} more; see `pinfold audit show {run}`\n");
@@ -106,7 +128,10 @@ pub struct Progress {
 
 impl Progress {
     pub fn new(label: &'static str) -> Self {
-        Self { label, is_shown: false }
+        Self {
+            label,
+            is_shown: false,
+        }
     }
 
     pub fn show(&mut self, done: i64, total: i64) {

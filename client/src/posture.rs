@@ -51,7 +51,10 @@ fn parse_count(text: &str) -> Result<NonZeroU32, &'static str> {
 pub fn environment() -> BTreeMap<String, OsText> {
     std::env::vars_os()
         .filter_map(|(name, value)| {
-            Some((name.into_string().ok().filter(|name| !name.contains('='))?, value.into()))
+            Some((
+                name.into_string().ok().filter(|name| !name.contains('='))?,
+                value.into(),
+            ))
         })
         .collect()
 }
@@ -111,13 +114,23 @@ impl Args {
 }
 
 fn print(SealedPosture { digest, posture }: &SealedPosture) -> Result<()> {
-    let count = |kind| posture.guards.iter().filter(|guard| guard.kind == kind).count();
+    let count = |kind| {
+        posture
+            .guards
+            .iter()
+            .filter(|guard| guard.kind == kind)
+            .count()
+    };
     let network = match posture.network {
         Network::Host => "the host's",
         Network::Loopback => "the cell's own loopback only",
         Network::Gateway(_) => "through the gateway",
     };
-    let Limits { memory, processes, cpu_percent } = posture.limits;
+    let Limits {
+        memory,
+        processes,
+        cpu_percent,
+    } = posture.limits;
     let limits = [
         memory.map(|it| format!("memory {it}")),
         processes.map(|it| format!("{it} processes")),
@@ -131,7 +144,11 @@ fn print(SealedPosture { digest, posture }: &SealedPosture) -> Result<()> {
             format!(
                 "{} ({})",
                 posture.worktree,
-                if posture.worktree_writable { "writable" } else { "read-only" }
+                if posture.worktree_writable {
+                    "writable"
+                } else {
+                    "read-only"
+                }
             ),
         ),
         ("Network", network.into()),
@@ -144,7 +161,14 @@ fn print(SealedPosture { digest, posture }: &SealedPosture) -> Result<()> {
                 posture.watched.len()
             ),
         ),
-        ("Limits", if limits.is_empty() { "none".into() } else { limits.join(", ") }),
+        (
+            "Limits",
+            if limits.is_empty() {
+                "none".into()
+            } else {
+                limits.join(", ")
+            },
+        ),
         (
             "Host",
             format!(
@@ -182,7 +206,9 @@ fn print(SealedPosture { digest, posture }: &SealedPosture) -> Result<()> {
         .filter(|(_, items)| !items.is_empty())
     {
         output::write(format!("\n{title}:\n").as_bytes())?;
-        items.iter().try_for_each(|item| output::line(format_args!("  {item}")))?;
+        items
+            .iter()
+            .try_for_each(|item| output::line(format_args!("  {item}")))?;
     }
     Ok(())
 }
@@ -206,13 +232,20 @@ impl ProfileArgs {
         let Self { mode, space, json } = self;
         let profile = match space {
             Some(_) => link::with_client(None, |client| {
-                Ok(client.call(&GetProfile { space, mode, tools: None })?)
+                Ok(client.call(&GetProfile {
+                    space,
+                    mode,
+                    tools: None,
+                })?)
             })?,
             None => ModeProfile::new(
                 &Surface::new(&Terms::settle(
                     &Policy::default(),
                     None,
-                    &Request { mode, ..Request::default() },
+                    &Request {
+                        mode,
+                        ..Request::default()
+                    },
                 )?),
                 None,
             ),
@@ -222,9 +255,23 @@ impl ProfileArgs {
         }
         let facts = [
             ("Mode", format!("{} ({})", profile.mode, profile.label)),
-            ("Worktree", if profile.worktree_writable { "writable" } else { "read-only" }.into()),
+            (
+                "Worktree",
+                if profile.worktree_writable {
+                    "writable"
+                } else {
+                    "read-only"
+                }
+                .into(),
+            ),
             ("Highest tier", profile.highest_tier.to_string()),
-            ("Must deliver", profile.must_deliver.map_or("nothing", |verb| verb.name()).into()),
+            (
+                "Must deliver",
+                profile
+                    .must_deliver
+                    .map_or("nothing", |verb| verb.name())
+                    .into(),
+            ),
             (
                 "Denied",
                 if profile.denied.is_empty() {
@@ -235,11 +282,19 @@ impl ProfileArgs {
             ),
             (
                 "Pinned",
-                profile.pinned.iter().map(|verb| verb.name()).collect::<Vec<_>>().join(", "),
+                profile
+                    .pinned
+                    .iter()
+                    .map(|verb| verb.name())
+                    .collect::<Vec<_>>()
+                    .join(", "),
             ),
         ];
         output::table(facts.map(|(name, value)| [name.into(), value]))?;
         output::write(b"\nPreamble:\n")?;
-        profile.preamble.lines().try_for_each(|line| output::line(format!("  {line}").trim_end()))
+        profile
+            .preamble
+            .lines()
+            .try_for_each(|line| output::line(format!("  {line}").trim_end()))
     }
 }

@@ -28,7 +28,9 @@ impl Args {
     pub fn execute(self) -> Result<()> {
         let log = tracing_subscriber::registry().with(LevelFilter::INFO);
         match is_under_journal().then(tracing_journald::layer) {
-            Some(Ok(journal)) => log.with(journal.with_field_prefix(Some("PINFOLD".into()))).init(),
+            Some(Ok(journal)) => log
+                .with(journal.with_field_prefix(Some("PINFOLD".into())))
+                .init(),
             _ => log
                 .with(
                     tracing_subscriber::fmt::layer()

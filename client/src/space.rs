@@ -70,9 +70,17 @@ impl Args {
 
     fn call(self, client: &mut Client) -> Result<()> {
         let space = match self.action {
-            Action::Create { name, worktree, mode, deny, ask } => {
+            Action::Create {
+                name,
+                worktree,
+                mode,
+                deny,
+                ask,
+            } => {
                 let worktree = worktree
-                    .map_or_else(link::default_worktree, |path| Ok(std::path::absolute(path)?))?
+                    .map_or_else(link::default_worktree, |path| {
+                        Ok(std::path::absolute(path)?)
+                    })?
                     .into();
                 client.call(&CreateSpace {
                     name,
@@ -83,30 +91,58 @@ impl Args {
                 })?
             }
             Action::SetMode { name, mode } => client.call(&SetMode { name, mode })?,
-            Action::SetAutonomy { name, level } => {
-                client.call(&SetAutonomy { name, autonomy: level })?
-            }
+            Action::SetAutonomy { name, level } => client.call(&SetAutonomy {
+                name,
+                autonomy: level,
+            })?,
             Action::Show { name } => client.call(&ShowSpace { name })?,
             Action::Stop { name } => client.call(&StopSpace { name })?,
             Action::Delete { name } => {
                 let done = client.call(&DeleteSpace { name })?;
-                return if self.json { output::json(&done) } else { Ok(()) };
+                return if self.json {
+                    output::json(&done)
+                } else {
+                    Ok(())
+                };
             }
             Action::List => {
                 let spaces = client.call(&ListSpaces {})?.spaces;
-                return if self.json { output::json(&spaces) } else { print(&spaces) };
+                return if self.json {
+                    output::json(&spaces)
+                } else {
+                    print(&spaces)
+                };
             }
         };
-        if self.json { output::json(&space) } else { print(&[space]) }
+        if self.json {
+            output::json(&space)
+        } else {
+            print(&[space])
+        }
     }
 }
 
 fn print(spaces: &[Space]) -> Result<()> {
     let own = rustix::process::getuid().as_raw();
-    let classes = |set: ClassSet| if set.is_empty() { "-".into() } else { set.to_string() };
-    let row = |Space { name, owner, worktree, terms, cells }: &Space| {
-        let name =
-            if *owner == own { name.clone() } else { format!("{}/{name}", user_name(*owner)) };
+    let classes = |set: ClassSet| {
+        if set.is_empty() {
+            "-".into()
+        } else {
+            set.to_string()
+        }
+    };
+    let row = |Space {
+                   name,
+                   owner,
+                   worktree,
+                   terms,
+                   cells,
+               }: &Space| {
+        let name = if *owner == own {
+            name.clone()
+        } else {
+            format!("{}/{name}", user_name(*owner))
+        };
         [
             name,
             terms.mode.to_string(),
@@ -118,8 +154,11 @@ fn print(spaces: &[Space]) -> Result<()> {
         ]
     };
     output::table(
-        [["NAME", "MODE", "AUTONOMY", "DENY", "ASK", "CELLS", "WORKTREE"].map(String::from)]
-            .into_iter()
-            .chain(spaces.iter().map(row)),
+        [[
+            "NAME", "MODE", "AUTONOMY", "DENY", "ASK", "CELLS", "WORKTREE",
+        ]
+        .map(String::from)]
+        .into_iter()
+        .chain(spaces.iter().map(row)),
     )
 }

@@ -39,7 +39,11 @@ impl Rule {
             Self::SystemCall,
             Self::Limit,
         ];
-        EffectClass::ALL.iter().copied().map(Self::Class).chain(others)
+        EffectClass::ALL
+            .iter()
+            .copied()
+            .map(Self::Class)
+            .chain(others)
     }
 }
 
@@ -116,10 +120,13 @@ impl Posture {
         if !self.denies(EffectClass::PackageInstall) {
             return None;
         }
-        let mount =
-            self.mount_of(path).filter(|mount| mount.kind == MountKind::Host { writable: true })?;
+        let mount = self
+            .mount_of(path)
+            .filter(|mount| mount.kind == MountKind::Host { writable: true })?;
         let is_tree = |part: &std::ffi::OsStr| {
-            ["node_modules", "site-packages", "dist-packages"].iter().any(|name| part == *name)
+            ["node_modules", "site-packages", "dist-packages"]
+                .iter()
+                .any(|name| part == *name)
         };
         let reopened = self
             .guards
@@ -132,7 +139,10 @@ impl Posture {
     /// The rule under which the supervisor refuses a removal that the mounts would allow. git takes a
     /// worktree that it cannot see for gone, and would prune its index and its `HEAD`.
     pub fn keeps(&self, path: &Path) -> Option<Rule> {
-        let is_others = self.other_worktrees.iter().any(|git_dir| git_dir.holds(path));
+        let is_others = self
+            .other_worktrees
+            .iter()
+            .any(|git_dir| git_dir.holds(path));
         (is_others && path.extension().is_none_or(|end| end != "lock"))
             .then_some(Rule::ProtectedPath)
     }
@@ -158,10 +168,17 @@ impl Posture {
         } else {
             EffectClass::VendorSyncWrite
         };
-        let class = Some(likely).filter(|class| limited.contains(*class)).or(limited.iter().next());
+        let class = Some(likely)
+            .filter(|class| limited.contains(*class))
+            .or(limited.iter().next());
         let advice = "The gateway reads only HTTP and HTTPS, reached by name on ports 80 and 443 or through the proxy in HTTPS_PROXY. \
             For git, use an https:// remote. For SSH, WebSockets or raw TCP, the operator can list the host and port under [network] tunnels.";
-        self.denial_with(class.unwrap_or(EffectClass::NetworkEgress).into(), "connect", to, advice)
+        self.denial_with(
+            class.unwrap_or(EffectClass::NetworkEgress).into(),
+            "connect",
+            to,
+            advice,
+        )
     }
 
     /// A denial with the usual advice for its rule.
@@ -172,7 +189,9 @@ impl Posture {
     /// The denial of a change to a resolved path.
     pub fn denial_at(&self, rule: Rule, operation: &str, path: &Path) -> Denial {
         let is_kernels = rule == EffectClass::FileWriteOutsideWorktree.into()
-            && ["/proc", "/sys"].iter().any(|folder| path.starts_with(folder));
+            && ["/proc", "/sys"]
+                .iter()
+                .any(|folder| path.starts_with(folder));
         let advice = match is_kernels {
             true => {
                 "/proc and /sys are read-only in every mode. Most programs, debuggers too, work without writing there."
@@ -272,5 +291,7 @@ impl Posture {
 /// The worktree, or the git directory that a linked worktree keeps elsewhere.
 fn is_checkout(posture: &Posture, path: &Path) -> bool {
     path.starts_with(&posture.worktree)
-        || path.iter().any(|part| part.as_encoded_bytes().ends_with(b".git"))
+        || path
+            .iter()
+            .any(|part| part.as_encoded_bytes().ends_with(b".git"))
 }

@@ -80,13 +80,18 @@ impl ClassSet {
     }
 
     pub fn iter(self) -> impl Iterator<Item = EffectClass> {
-        EffectClass::ALL.iter().copied().filter(move |class| self.contains(*class))
+        EffectClass::ALL
+            .iter()
+            .copied()
+            .filter(move |class| self.contains(*class))
     }
 }
 
 impl FromIterator<EffectClass> for ClassSet {
     fn from_iter<I: IntoIterator<Item = EffectClass>>(classes: I) -> Self {
-        classes.into_iter().fold(Self::NONE, |set, class| set.union(Self::of(&[class])))
+        classes
+            .into_iter()
+            .fold(Self::NONE, |set, class| set.union(Self::of(&[class])))
     }
 }
 
@@ -104,6 +109,12 @@ impl From<ClassSet> for Vec<EffectClass> {
 
 impl std::fmt::Display for ClassSet {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.pad(&self.iter().map(EffectClass::name).collect::<Vec<_>>().join(", "))
+        f.pad(
+            &self
+                .iter()
+                .map(EffectClass::name)
+                .collect::<Vec<_>>()
+                .join(", "),
+        )
     }
 }

@@ -72,7 +72,9 @@ pub struct ApprovalPolicy {
 
 impl Default for ApprovalPolicy {
     fn default() -> Self {
-        Self { timeout: Span(Duration::from_secs(120)) }
+        Self {
+            timeout: Span(Duration::from_secs(120)),
+        }
     }
 }
 
@@ -102,8 +104,14 @@ impl TryFrom<String> for Retention {
     fn try_from(text: String) -> Result<Self, String> {
         match Span::try_from(text.clone())?.0 {
             Duration::ZERO => Err("this would keep no event; leave it out to keep all".into()),
-            _ if text.trim_start_matches(|it: char| !it.is_alphabetic()).trim() == "m" => {
-                Err(format!("{text:?} would be minutes; write \"months\" or \"min\""))
+            _ if text
+                .trim_start_matches(|it: char| !it.is_alphabetic())
+                .trim()
+                == "m" =>
+            {
+                Err(format!(
+                    "{text:?} would be minutes; write \"months\" or \"min\""
+                ))
             }
             keep => Ok(Self(keep)),
         }
@@ -129,7 +137,9 @@ pub(crate) struct Effects(BTreeMap<EffectClass, Spanned<Decision>>);
 
 impl Effects {
     pub(crate) fn get(&self, class: EffectClass) -> Decision {
-        self.0.get(&class).map_or(Decision::Allow, |decision| *decision.get_ref())
+        self.0
+            .get(&class)
+            .map_or(Decision::Allow, |decision| *decision.get_ref())
     }
 
     /// The first `ask` for a class that cannot wait for an answer, with its offset in the file.
@@ -168,10 +178,21 @@ pub struct PolicyError {
 
 /// The line at `offset`, in which invisible characters show.
 fn quoted_line(text: &str, offset: usize) -> String {
-    let start = text[..text.floor_char_boundary(offset)].rfind('\n').map_or(0, |at| at + 1);
+    let start = text[..text.floor_char_boundary(offset)]
+        .rfind('\n')
+        .map_or(0, |at| at + 1);
     let line = crate::Redactor::default().text(text[start..].lines().next().unwrap_or_default());
-    let show = |c: char| if c.is_ascii() { c.to_string() } else { c.escape_debug().to_string() };
-    format!(" (the line is: {})", line.trim().chars().take(100).map(show).collect::<String>())
+    let show = |c: char| {
+        if c.is_ascii() {
+            c.to_string()
+        } else {
+            c.escape_debug().to_string()
+        }
+    };
+    format!(
+        " (the line is: {})",
+        line.trim().chars().take(100).map(show).collect::<String>()
+    )
 }
 
 impl Policy {
@@ -189,7 +210,10 @@ impl Policy {
             return Err(at(0, "the policy is larger than 1 MiB".into()));
         }
         let text = str::from_utf8(bytes).map_err(|error| {
-            at(error.valid_up_to(), "this is not UTF-8 text; save the policy as UTF-8".into())
+            at(
+                error.valid_up_to(),
+                "this is not UTF-8 text; save the policy as UTF-8".into(),
+            )
         })?;
         let policy: Self = toml::from_str(text).map_err(|error| {
             let offset = error.span().map_or(0, |span| span.start);
@@ -199,14 +223,22 @@ impl Policy {
             };
             at(offset, message)
         })?;
-        let floors =
-            policy.users.values().chain(policy.groups.values()).map(|floor| &floor.effects);
-        let misplaced = floors.chain([&policy.effects]).find_map(Effects::misplaced_ask);
+        let floors = policy
+            .users
+            .values()
+            .chain(policy.groups.values())
+            .map(|floor| &floor.effects);
+        let misplaced = floors
+            .chain([&policy.effects])
+            .find_map(Effects::misplaced_ask);
         match misplaced {
             Some((class, offset)) => {
                 Err(at(offset, crate::TermsError::CannotAsk(class).to_string()))
             }
-            None => Ok(Self { digest: Some(crate::digest(bytes)), ..policy }),
+            None => Ok(Self {
+                digest: Some(crate::digest(bytes)),
+                ..policy
+            }),
         }
     }
 
@@ -225,13 +257,19 @@ impl Policy {
     }
 
     pub(crate) fn preset(&self, name: &str) -> Result<&Preset, UnknownName> {
-        self.presets.get(name).or_else(|| BUILT_IN.get(name)).ok_or_else(|| {
-            UnknownName::new(
-                "preset",
-                name,
-                self.presets.keys().chain(BUILT_IN.keys()).map(String::as_str),
-            )
-        })
+        self.presets
+            .get(name)
+            .or_else(|| BUILT_IN.get(name))
+            .ok_or_else(|| {
+                UnknownName::new(
+                    "preset",
+                    name,
+                    self.presets
+                        .keys()
+                        .chain(BUILT_IN.keys())
+                        .map(String::as_str),
+                )
+            })
     }
 }
 
@@ -252,20 +290,28 @@ fn literal(text: &str) -> Result<PathBuf, String> {
     }
     let is_variable =
         |rest: &str| rest.starts_with(|it: char| it == '{' || it.is_ascii_uppercase());
-    let is_list = |rest: &str| rest.split_once('}').is_some_and(|(inside, _)| inside.contains(','));
+    let is_list = |rest: &str| {
+        rest.split_once('}')
+            .is_some_and(|(inside, _)| inside.contains(','))
+    };
     if text.split('$').skip(1).any(is_variable) || text.split('{').skip(1).any(is_list) {
         return Err(format!(
             "{text:?} holds a variable or a list in braces, which are not expanded; write each path out, with ~ for the home folder"
         ));
     }
     if text.contains('\\') {
-        return Err(format!("{text:?} holds a backslash; separate folders with /"));
+        return Err(format!(
+            "{text:?} holds a backslash; separate folders with /"
+        ));
     }
     let path = Path::new(text);
     if path.components().any(|part| part == Component::ParentDir) {
         return Err(format!("{text:?} holds \"..\"; write the path out"));
     }
-    Ok(path.components().filter(|part| *part != Component::CurDir).collect())
+    Ok(path
+        .components()
+        .filter(|part| *part != Component::CurDir)
+        .collect())
 }
 
 impl FromStr for PolicyPath {
@@ -308,7 +354,9 @@ impl TryFrom<String> for WorktreePath {
     fn try_from(text: String) -> Result<Self, String> {
         let path = literal(&text)?;
         if path.is_absolute() || path.starts_with("~") || path.as_os_str().is_empty() {
-            return Err(format!("{text:?} must name something in the worktree, relative to it"));
+            return Err(format!(
+                "{text:?} must name something in the worktree, relative to it"
+            ));
         }
         Ok(Self(path))
     }

@@ -96,7 +96,11 @@ impl Resolved {
 /// Follows an absolute path as the kernel would, and goes on by name past what is missing.
 pub fn resolve(files: &dyn Files, path: &Path) -> Resolved {
     const MAX_LINKS: usize = 40;
-    let mut found = Resolved { path: "/".into(), entry: Entry::Folder, links: Vec::new() };
+    let mut found = Resolved {
+        path: "/".into(),
+        entry: Entry::Folder,
+        links: Vec::new(),
+    };
     let mut rest = path.to_path_buf();
     'restart: loop {
         let mut parts = rest.components();

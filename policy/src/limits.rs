@@ -48,7 +48,13 @@ pub struct Quotas {
 impl Default for Quotas {
     fn default() -> Self {
         let connections = const { NonZeroUsize::new(1024).unwrap() };
-        Self { connections, cells: 512, runs: 1024, spaces: 4096, scratch: None }
+        Self {
+            connections,
+            cells: 512,
+            runs: 1024,
+            spaces: 4096,
+            scratch: None,
+        }
     }
 }
 
@@ -69,7 +75,10 @@ impl FromStr for Bytes {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let upper = text.to_uppercase();
-        let bare = upper.strip_suffix("IB").or(upper.strip_suffix('B')).unwrap_or(&upper);
+        let bare = upper
+            .strip_suffix("IB")
+            .or(upper.strip_suffix('B'))
+            .unwrap_or(&upper);
         UNITS
             .iter()
             .find_map(|(unit, shift)| {

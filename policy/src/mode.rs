@@ -64,9 +64,16 @@ const CHAT: Profile = Profile {
 const READ_ONLY: Profile = Profile {
     worktree_writable: false,
     highest_tier: Tier::Write,
-    denied: ClassSet::ALL
-        .without(ClassSet::of(&[EffectClass::NetworkEgress, EffectClass::SecretAccess])),
-    denied_tools: &[Builtin::WriteFile, Builtin::EditFile, Builtin::Bash, Builtin::DecideApproval],
+    denied: ClassSet::ALL.without(ClassSet::of(&[
+        EffectClass::NetworkEgress,
+        EffectClass::SecretAccess,
+    ])),
+    denied_tools: &[
+        Builtin::WriteFile,
+        Builtin::EditFile,
+        Builtin::Bash,
+        Builtin::DecideApproval,
+    ],
     allowed_tools: Some(&[]),
     ..CHAT
 };

@@ -20,7 +20,10 @@ impl UnknownName {
         let advice = match nearest(&name, &known) {
             Some(near) => format!("did you mean {near:?}?"),
             None if known.is_empty() => "there are none".to_owned(),
-            None => format!("expected one of: {}", known[..known.len().min(40)].join(", ")),
+            None => format!(
+                "expected one of: {}",
+                known[..known.len().min(40)].join(", ")
+            ),
         };
         Self { what, name, advice }
     }
@@ -30,7 +33,12 @@ fn nearest<'a>(name: &str, known: &[&'a str]) -> Option<&'a str> {
     let name = name.to_lowercase();
     known
         .iter()
-        .map(|candidate| (strsim::jaro_winkler(&name, &candidate.to_lowercase()), *candidate))
+        .map(|candidate| {
+            (
+                strsim::jaro_winkler(&name, &candidate.to_lowercase()),
+                *candidate,
+            )
+        })
         .filter(|(score, _)| *score > 0.8)
         .max_by(|a, b| a.0.total_cmp(&b.0))
         .map(|(_, candidate)| candidate)
@@ -38,7 +46,9 @@ fn nearest<'a>(name: &str, known: &[&'a str]) -> Option<&'a str> {
 
 /// Rewrites serde's messages: an unknown key gets the nearest one, and Rust's types get plain names.
 pub fn suggest_key(message: &str) -> String {
-    let Some(rest) = message.strip_prefix("unknown field ") else { return plain_type(message) };
+    let Some(rest) = message.strip_prefix("unknown field ") else {
+        return plain_type(message);
+    };
     let mut quoted = rest.split('`').skip(1).step_by(2);
     let name = quoted.next().unwrap_or_default();
     UnknownName::new("key", name, quoted).to_string()

@@ -70,7 +70,10 @@ impl GatewayRules {
     /// An address of the host itself or its link must be named: by itself, or as `localhost`. A
     /// name in `allow` does not do, since whoever runs that name's zone chooses its address.
     pub fn may_dial(&self, to: &Endpoint, address: IpAddr) -> bool {
-        let literal = Endpoint { host: HostName::Address(address.to_canonical()), port: to.port };
+        let literal = Endpoint {
+            host: HostName::Address(address.to_canonical()),
+            port: to.port,
+        };
         let named = |endpoint: &Endpoint| {
             self.tunnels.contains(endpoint)
                 || self.allow.iter().any(|pattern| {
@@ -82,7 +85,9 @@ impl GatewayRules {
     }
 
     pub fn is_read(&self, method: &str, to: &Endpoint, path: &str) -> bool {
-        self.reads.iter().any(|pattern| pattern.matches(method, to, path))
+        self.reads
+            .iter()
+            .any(|pattern| pattern.matches(method, to, path))
     }
 }
 
@@ -141,15 +146,19 @@ impl FromStr for HostName {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let unbracketed =
-            text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(text);
+        let unbracketed = text
+            .strip_prefix('[')
+            .and_then(|rest| rest.strip_suffix(']'))
+            .unwrap_or(text);
         if let Ok(address) = unbracketed.parse::<IpAddr>() {
             return Ok(Self::Address(address.to_canonical()));
         }
         let name = text.strip_suffix('.').unwrap_or(text).to_ascii_lowercase();
         let label = |label: &str| {
             (1..64).contains(&label.len())
-                && label.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
+                && label
+                    .bytes()
+                    .all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
         };
         // Resolvers read 2130706433 and 0x7f.1 as addresses, which would slip past a pattern.
         let numeric =
@@ -236,15 +245,18 @@ enum Hosts {
 }
 
 impl HostPattern {
-    const ANY: Self = Self { hosts: Hosts::Any, port: None };
+    const ANY: Self = Self {
+        hosts: Hosts::Any,
+        port: None,
+    };
 
     pub fn matches(&self, to: &Endpoint) -> bool {
         self.port.is_none_or(|port| port == to.port)
             && match (&self.hosts, &to.host) {
                 (Hosts::Any, _) => true,
-                (Hosts::Beneath(domain), HostName::Name(name)) => {
-                    name.strip_suffix(domain).is_some_and(|rest| rest.ends_with('.'))
-                }
+                (Hosts::Beneath(domain), HostName::Name(name)) => name
+                    .strip_suffix(domain)
+                    .is_some_and(|rest| rest.ends_with('.')),
                 (Hosts::Beneath(_), HostName::Address(_)) => false,
                 (Hosts::One(host), other) => host == other,
             }
@@ -253,7 +265,10 @@ impl HostPattern {
     /// The one endpoint that this pattern names, if it names a host and a port.
     pub fn endpoint(&self) -> Option<Endpoint> {
         match (&self.hosts, self.port) {
-            (Hosts::One(host), Some(port)) => Some(Endpoint { host: host.clone(), port }),
+            (Hosts::One(host), Some(port)) => Some(Endpoint {
+                host: host.clone(),
+                port,
+            }),
             _ => None,
         }
     }
@@ -268,7 +283,9 @@ impl FromStr for HostPattern {
             ("*", _) => Hosts::Any,
             (_, Some(Ok(HostName::Name(domain)))) => Hosts::Beneath(domain),
             _ if host.contains('*') => {
-                return Err(format!("{text:?} is not a host pattern; write \"*\" or \"*.domain\""));
+                return Err(format!(
+                    "{text:?} is not a host pattern; write \"*\" or \"*.domain\""
+                ));
             }
             _ => Hosts::One(host.parse()?),
         };
@@ -323,12 +340,17 @@ impl FromStr for ReadPattern {
             return Err(bad());
         }
         let method = method.to_ascii_uppercase();
-        const METHODS: [&str; 8] =
-            ["POST", "PUT", "PATCH", "DELETE", "PROPFIND", "QUERY", "REPORT", "SEARCH"];
+        const METHODS: [&str; 8] = [
+            "POST", "PUT", "PATCH", "DELETE", "PROPFIND", "QUERY", "REPORT", "SEARCH",
+        ];
         if !METHODS.contains(&method.as_str()) {
             return Err(crate::UnknownName::new("method", &method, METHODS).to_string());
         }
-        Ok(Self { method, host: host.parse()?, path: path.to_owned() })
+        Ok(Self {
+            method,
+            host: host.parse()?,
+            path: path.to_owned(),
+        })
     }
 }
 

@@ -98,7 +98,10 @@ pub enum MountKind {
 impl MountKind {
     /// Whether the host's files show through.
     pub fn shows_host(&self) -> bool {
-        matches!(self, Self::Host { .. } | Self::Overlay | Self::State | Self::Device)
+        matches!(
+            self,
+            Self::Host { .. } | Self::Overlay | Self::State | Self::Device
+        )
     }
 
     pub fn is_writable(&self) -> bool {
@@ -204,7 +207,11 @@ impl Environment {
     /// Whether the caller's value of a variable reaches the tool.
     pub fn passes(&self, name: &str) -> bool {
         let kept = |entry: &String| {
-            if entry.ends_with('_') { name.starts_with(entry) } else { name == entry }
+            if entry.ends_with('_') {
+                name.starts_with(entry)
+            } else {
+                name == entry
+            }
         };
         self.keep.as_ref().is_none_or(|keep| keep.iter().any(kept))
             && !self.unset.iter().any(|unset| unset == name)

@@ -45,7 +45,11 @@ fn names_secret(name: &str) -> bool {
     };
     let mut parts = name.split(['_', '-', '.']);
     SECRET_WORDS.iter().any(|word| holds(word))
-        || parts.any(|part| SECRET_PARTS.iter().any(|word| part.eq_ignore_ascii_case(word)))
+        || parts.any(|part| {
+            SECRET_PARTS
+                .iter()
+                .any(|word| part.eq_ignore_ascii_case(word))
+        })
 }
 
 fn is_word(c: char) -> bool {
@@ -86,7 +90,10 @@ fn is_secret_setting(name: &str) -> bool {
 
 /// What follows the spaces, equals signs and continued lines at the start of `text`.
 fn after_gap(mut text: &str) -> &str {
-    while let Some(rest) = text.strip_prefix([' ', '\t', '=']).or(text.strip_prefix("\\\n")) {
+    while let Some(rest) = text
+        .strip_prefix([' ', '\t', '='])
+        .or(text.strip_prefix("\\\n"))
+    {
         text = rest;
     }
     text
@@ -116,7 +123,9 @@ impl Redactor {
             if self.values.len() == MOST_SECRETS {
                 self.values.pop();
             }
-            let at = self.values.partition_point(|known| known.len() > value.len());
+            let at = self
+                .values
+                .partition_point(|known| known.len() > value.len());
             self.values.insert(at, value.to_owned());
         }
     }
@@ -130,7 +139,11 @@ impl Redactor {
                 || (follows_set && is_secret_setting(&previous));
             follows_set = previous == "set";
             argument.clone_into(&mut previous);
-            if hidden { MARK.to_owned() } else { self.text(argument) }
+            if hidden {
+                MARK.to_owned()
+            } else {
+                self.text(argument)
+            }
         };
         argv.into_iter().map(redact).collect()
     }
@@ -143,8 +156,11 @@ impl Redactor {
         let (mut out, mut rest) = (String::with_capacity(text.len()), text);
         while let Some(start) = rest.find(is_word) {
             out.push_str(&rest[..start]);
-            let (word, after) = rest[start..]
-                .split_at(rest[start..].find(|c| !is_word(c)).unwrap_or(rest.len() - start));
+            let (word, after) = rest[start..].split_at(
+                rest[start..]
+                    .find(|c| !is_word(c))
+                    .unwrap_or(rest.len() - start),
+            );
             rest = Self::word(word, after, with_urls, &mut out);
         }
         out + rest
@@ -153,13 +169,21 @@ impl Redactor {
     /// Every value is looked for in the original, so one cannot match within another's mark.
     fn without_values(&self, text: &str) -> String {
         let mut is_secret = vec![false; text.len()];
-        for (at, value) in self.values.iter().flat_map(|value| text.match_indices(value)) {
+        for (at, value) in self
+            .values
+            .iter()
+            .flat_map(|value| text.match_indices(value))
+        {
             is_secret[at..at + value.len()].fill(true);
         }
         let mut at = 0;
         let piece = |alike: &[bool]| {
             at += alike.len();
-            if alike[0] { MARK } else { &text[at - alike.len()..at] }
+            if alike[0] {
+                MARK
+            } else {
+                &text[at - alike.len()..at]
+            }
         };
         is_secret.chunk_by(bool::eq).map(piece).collect()
     }
@@ -231,8 +255,9 @@ impl Redactor {
             }
             _ => ("", url),
         };
-        let (place, query) =
-            url.split_once('?').map_or((url, ""), |(place, _)| (place, "?[redacted]"));
+        let (place, query) = url
+            .split_once('?')
+            .map_or((url, ""), |(place, _)| (place, "?[redacted]"));
         // Settings can follow an address, as in a connection string or a fragment.
         let (place, settings) =
             place.split_at(place.find([',', ';', '#', '&']).unwrap_or(place.len()));
@@ -244,6 +269,9 @@ impl Redactor {
                 part
             }
         });
-        format!("{login}{}{settings}{query}", parts.collect::<Vec<_>>().join("/"))
+        format!(
+            "{login}{}{settings}{query}",
+            parts.collect::<Vec<_>>().join("/")
+        )
     }
 }

@@ -86,9 +86,15 @@ impl Terms {
         space: Option<&SpaceTerms>,
         request: &Request,
     ) -> Result<Self, TermsError> {
-        let mode = request.mode.or(space.map(|space| space.mode)).unwrap_or(Mode::DEFAULT);
+        let mode = request
+            .mode
+            .or(space.map(|space| space.mode))
+            .unwrap_or(Mode::DEFAULT);
         if let Some(space) = space.filter(|space| !mode.profile().within(&space.mode.profile())) {
-            return Err(TermsError::Loosens { space: space.mode, asked: mode });
+            return Err(TermsError::Loosens {
+                space: space.mode,
+                asked: mode,
+            });
         }
         let autonomy = space.map_or(Autonomy::ActWithApproval, |space| space.autonomy);
         let space_deny = space.map_or(ClassSet::NONE, |space| space.deny);
@@ -97,7 +103,11 @@ impl Terms {
             .map_or(ClassSet::NONE, |space| space.ask);
         let decide = |class| {
             let if_in = |set: ClassSet, decision| {
-                if set.contains(class) { decision } else { Decision::Allow }
+                if set.contains(class) {
+                    decision
+                } else {
+                    Decision::Allow
+                }
             };
             let strictest = [
                 (policy.effects.get(class), Source::Policy),
@@ -122,8 +132,10 @@ impl Terms {
             .iter()
             .filter(|class| policy.effects.get(*class) == Decision::Deny)
             .collect();
-        let presets =
-            request.presets.iter().map(|name| Ok((name.clone(), policy.preset(name)?.clone())));
+        let presets = request
+            .presets
+            .iter()
+            .map(|name| Ok((name.clone(), policy.preset(name)?.clone())));
         Ok(Self {
             mode,
             decisions: std::array::from_fn(|index| decide(EffectClass::ALL[index])),
@@ -152,6 +164,9 @@ impl Terms {
         class: EffectClass,
         field: fn(&Preset) -> &Vec<T>,
     ) -> impl Iterator<Item = &'a T> {
-        self.presets.values().filter(move |_| !self.firm.contains(class)).flat_map(field)
+        self.presets
+            .values()
+            .filter(move |_| !self.firm.contains(class))
+            .flat_map(field)
     }
 }

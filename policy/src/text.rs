@@ -94,9 +94,10 @@ impl<'de> de::Visitor<'de> for Visitor {
 
     fn visit_map<A: de::MapAccess<'de>>(self, mut map: A) -> Result<OsText, A::Error> {
         match map.next_entry::<String, String>()? {
-            Some((key, data)) if key == "base64" => {
-                BASE64_STANDARD.decode(data).map(OsText::from_bytes).map_err(de::Error::custom)
-            }
+            Some((key, data)) if key == "base64" => BASE64_STANDARD
+                .decode(data)
+                .map(OsText::from_bytes)
+                .map_err(de::Error::custom),
             _ => Err(de::Error::invalid_value(de::Unexpected::Map, &self)),
         }
     }

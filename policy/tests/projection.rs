@@ -40,7 +40,11 @@ struct Model;
 
 impl Files for Model {
     fn entry(&self, path: &Path) -> Entry {
-        match FILES.iter().map(Path::new).find(|file| file.starts_with(path)) {
+        match FILES
+            .iter()
+            .map(Path::new)
+            .find(|file| file.starts_with(path))
+        {
             None => Entry::Absent,
             Some(file) if file != path => Entry::Folder,
             Some(file) if file.ends_with("docker.sock") => Entry::Socket,
@@ -60,7 +64,8 @@ impl Files for Model {
     }
 
     fn read(&self, file: &Path) -> Option<Vec<u8>> {
-        file.ends_with(".git/config").then(|| b"[remote \"origin\"]\nurl = /home/u/data".into())
+        file.ends_with(".git/config")
+            .then(|| b"[remote \"origin\"]\nurl = /home/u/data".into())
     }
 }
 
@@ -160,8 +165,11 @@ impl Case {
 
     /// No posture means that the run is refused.
     fn settle(&self) -> (Terms, Option<Posture>) {
-        let files: String =
-            self.files.iter().map(|(key, paths)| format!("{key} = {paths:?}\n")).collect();
+        let files: String = self
+            .files
+            .iter()
+            .map(|(key, paths)| format!("{key} = {paths:?}\n"))
+            .collect();
         let effects: String = self
             .effects
             .iter()
@@ -178,7 +186,11 @@ impl Case {
                 landlock_abi: self.abi,
                 pinfold: "0".into(),
             },
-            user: Identity { uid: 1000, gid: 1000, groups: Vec::new() },
+            user: Identity {
+                uid: 1000,
+                gid: 1000,
+                groups: Vec::new(),
+            },
             account_home: Some("/home/u".into()),
             places: BTreeMap::new(),
             own_paths: Vec::new(),
@@ -203,13 +215,22 @@ fn powers(posture: &Posture) -> Vec<String> {
             let is_hosts = kind != Some(&posture::MountKind::Overlay);
             is_seen
                 && is_hosts
-                && posture.refuses(&path, change).or(posture.fences(&path)).is_none()
+                && posture
+                    .refuses(&path, change)
+                    .or(posture.fences(&path))
+                    .is_none()
         };
         let can = [
             ("read", is_seen),
             ("write", changes(Change::Write)),
-            ("remove", changes(Change::Remove) && posture.landlock.removal),
-            ("connect", is_seen && posture.landlock.sockets.contains(&(&path).into())),
+            (
+                "remove",
+                changes(Change::Remove) && posture.landlock.removal,
+            ),
+            (
+                "connect",
+                is_seen && posture.landlock.sockets.contains(&(&path).into()),
+            ),
         ];
         powers.extend(
             can.iter()
@@ -219,12 +240,19 @@ fn powers(posture: &Posture) -> Vec<String> {
     }
     let can = [
         ("spawn", posture.seccomp.spawn),
-        ("spawn anything", posture.seccomp.spawn && posture.landlock.executable.is_none()),
+        (
+            "spawn anything",
+            posture.seccomp.spawn && posture.landlock.executable.is_none(),
+        ),
         ("leave the cell", posture.network != Network::Loopback),
         ("leave it unread", posture.network == Network::Host),
         ("read a token", posture.environment.passes("TOKEN")),
     ];
-    powers.extend(can.iter().filter(|(_, can)| *can).map(|(power, _)| power.to_string()));
+    powers.extend(
+        can.iter()
+            .filter(|(_, can)| *can)
+            .map(|(power, _)| power.to_string()),
+    );
     powers
 }
 

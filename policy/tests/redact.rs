@@ -20,13 +20,22 @@ fn secrets_go() {
             "API_KEY='a b' run --password word next",
             "API_KEY=[redacted] run --password [redacted] next",
         ),
-        ("url=https://a.test,token=word", "url=https://a.test,token=[redacted]"),
+        (
+            "url=https://a.test,token=word",
+            "url=https://a.test,token=[redacted]",
+        ),
         (
             "jdbc:sql://db.test;user=me;password=word",
             "jdbc:sql://db.test;user=me;password=[redacted]",
         ),
-        ("https://a.test/cb#access_token=word", "https://a.test/cb#access_token=[redacted]"),
-        (r#"-d "{\"password\":\"a b\"}" x"#, r#"-d "{\"password\":[redacted]}" x"#),
+        (
+            "https://a.test/cb#access_token=word",
+            "https://a.test/cb#access_token=[redacted]",
+        ),
+        (
+            r#"-d "{\"password\":\"a b\"}" x"#,
+            r#"-d "{\"password\":[redacted]}" x"#,
+        ),
         (
             r#"password = "a b"; {"token" : "c"}"#,
             r#"password = [redacted]; {"token" : [redacted]}"#,
@@ -35,15 +44,27 @@ fn secrets_go() {
             "npm config set //r.test/:_authToken word x",
             "npm config set //r.test/:_authToken [redacted] x",
         ),
-        ("curl -ume:word -su me:word x", "curl -ume:[redacted] -su [redacted] x"),
-        ("login --token \\\n  word x", "login --token \\\n  [redacted] x"),
+        (
+            "curl -ume:word -su me:word x",
+            "curl -ume:[redacted] -su [redacted] x",
+        ),
+        (
+            "login --token \\\n  word x",
+            "login --token \\\n  [redacted] x",
+        ),
         ("use ghp_0123456789abcdefgh.", "use [redacted]"),
     ] {
         assert_eq!(redactor.text(text), kept);
     }
     assert_eq!(
         redactor.arguments(["set", "aws_secret_access_key", "word", "-su", "me:word"]),
-        ["set", "aws_secret_access_key", "[redacted]", "-su", "[redacted]"]
+        [
+            "set",
+            "aws_secret_access_key",
+            "[redacted]",
+            "-su",
+            "[redacted]"
+        ]
     );
     assert_eq!(
         redactor.arguments(["login", "--token", "word", "-v"]),

@@ -47,12 +47,24 @@ pub fn confine(plan: &Plan, isolated: bool) -> Result<Cell> {
     let (pins, agent) = mounts::build(plan)?;
     let vanished = guards::apply(&posture.guards, &pins)?;
     if let Some(guard) = vanished.first() {
-        anyhow::bail!("{} went away while the cell was being made; try again", guard.path);
+        anyhow::bail!(
+            "{} went away while the cell was being made; try again",
+            guard.path
+        );
     }
     process::chdir("/")?;
-    let null =
-        File::options().read(true).write(true).open("/dev/null").context("opening /dev/null")?;
-    process::setrlimit(Resource::Nofile, Rlimit { current: plan.open_files, maximum: hard })?;
+    let null = File::options()
+        .read(true)
+        .write(true)
+        .open("/dev/null")
+        .context("opening /dev/null")?;
+    process::setrlimit(
+        Resource::Nofile,
+        Rlimit {
+            current: plan.open_files,
+            maximum: hard,
+        },
+    )?;
 
     // Landlock forbids mounting, and both it and seccomp need "no new privileges" first.
     privileges::drop_all().context("dropping capabilities")?;
@@ -65,6 +77,10 @@ pub fn confine(plan: &Plan, isolated: bool) -> Result<Cell> {
     Ok(Cell {
         keys,
         null: null.into(),
-        for_supervisor: [listener, pins.0].into_iter().chain(agent).chain(sockets).collect(),
+        for_supervisor: [listener, pins.0]
+            .into_iter()
+            .chain(agent)
+            .chain(sockets)
+            .collect(),
     })
 }

@@ -37,11 +37,23 @@ pub fn install(rules: Seccomp, keys: Keys) -> Result<OwnedFd> {
 /// For a process that only wants to know whether it could, and then exits.
 pub fn try_filter() -> Result<()> {
     rustix::thread::set_no_new_privs(true)?;
-    install(Seccomp { spawn: true, mediate_connect: false }, Keys::random()?).map(drop)
+    install(
+        Seccomp {
+            spawn: true,
+            mediate_connect: false,
+        },
+        Keys::random()?,
+    )
+    .map(drop)
 }
 
 fn op(code: u32, k: u32, jt: u8, jf: u8) -> sock_filter {
-    sock_filter { code: code as u16, jt, jf, k }
+    sock_filter {
+        code: code as u16,
+        jt,
+        jf,
+        k,
+    }
 }
 
 fn load(offset: usize) -> sock_filter {
@@ -51,8 +63,10 @@ fn load(offset: usize) -> sock_filter {
 /// The kernel compiles the filter for each cell, at a cost by the instruction. So rows with no
 /// condition, or with one on flags, get the few that they need, and seccompiler takes the rest.
 fn compile(rules: Seccomp, keys: Keys) -> Result<Vec<sock_filter>> {
-    let (number, trap) =
-        (load(offset_of!(seccomp_data, nr)), op(BPF_RET, SECCOMP_RET_USER_NOTIF, 0, 0));
+    let (number, trap) = (
+        load(offset_of!(seccomp_data, nr)),
+        op(BPF_RET, SECCOMP_RET_USER_NOTIF, 0, 0),
+    );
     let (mut by_flags, mut always) = (Vec::new(), Vec::new());
     let mut others = BTreeMap::<i64, Vec<SeccompRule>>::new();
     for row in table(rules, keys) {
@@ -95,7 +109,12 @@ fn compile(rules: Seccomp, keys: Keys) -> Result<Vec<sock_filter>> {
     program.extend(by_flags);
     // Each of these jumps to the trap after the last of them, which the last skips if it fails.
     for (left, call) in always.into_iter().enumerate().rev() {
-        program.push(op(BPF_JMP | BPF_JEQ, call, left.try_into()?, u8::from(left == 0)));
+        program.push(op(
+            BPF_JMP | BPF_JEQ,
+            call,
+            left.try_into()?,
+            u8::from(left == 0),
+        ));
     }
     program.push(trap);
     program.extend(others.into_iter().map(|step| {
@@ -111,9 +130,12 @@ fn condition(test: Test) -> Result<SeccompCondition> {
     let (index, length, comparison, value) = match test {
         Test::Is(index, value) => (index, Dword, SeccompCmpOp::Eq, value.into()),
         Test::IsNot(index, value) => (index, Dword, SeccompCmpOp::Ne, value.into()),
-        Test::Masked(index, mask, value) => {
-            (index, Dword, SeccompCmpOp::MaskedEq(mask.into()), value.into())
-        }
+        Test::Masked(index, mask, value) => (
+            index,
+            Dword,
+            SeccompCmpOp::MaskedEq(mask.into()),
+            value.into(),
+        ),
         Test::Not(index, value) => (index, Qword, SeccompCmpOp::Ne, value),
         Test::Any(..) => anyhow::bail!("a test for any of several bits must be its row's only one"),
     };

@@ -22,7 +22,10 @@ pub(crate) const HIDDEN_FOLDER: &str = "hidden-folder";
 
 /// Must run in the cell's mount namespace. Returns the guards whose path no longer exists.
 pub fn apply<'a>(guards: &'a [Guard], pins: &Pins) -> Result<Vec<&'a Guard>> {
-    for guard in guards.iter().filter(|guard| guard.kind == GuardKind::Reopened) {
+    for guard in guards
+        .iter()
+        .filter(|guard| guard.kind == GuardKind::Reopened)
+    {
         if let (Some(Ok(parent)), Some(name)) =
             (guard.path.parent().map(open_exact), guard.path.file_name())
         {
@@ -86,13 +89,19 @@ fn apply_one(guard: &Guard, target: &OwnedFd, pins: &Pins) -> io::Result<()> {
             }
         }
         GuardKind::Replaced(file) => cover(file.name()),
-        GuardKind::Hidden => cover(if is_folder(target)? { HIDDEN_FOLDER } else { HIDDEN_FILE }),
+        GuardKind::Hidden => cover(if is_folder(target)? {
+            HIDDEN_FOLDER
+        } else {
+            HIDDEN_FILE
+        }),
         _ => Ok(()),
     }
 }
 
 pub fn is_read_only(fd: impl AsFd) -> io::Result<bool> {
-    Ok(rustix::fs::fstatvfs(fd)?.f_flag.contains(StatVfsMountFlags::RDONLY))
+    Ok(rustix::fs::fstatvfs(fd)?
+        .f_flag
+        .contains(StatVfsMountFlags::RDONLY))
 }
 
 pub(crate) fn is_mount_root(fd: impl AsFd) -> io::Result<bool> {

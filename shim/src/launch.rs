@@ -39,16 +39,28 @@ impl Launcher {
         if start.make_cwd {
             _ = std::fs::create_dir_all(&start.cwd);
         }
-        let missing = || NotStarted::Program { path: start.argv[0].clone(), errno: libc::ENOENT };
+        let missing = || NotStarted::Program {
+            path: start.argv[0].clone(),
+            errno: libc::ENOENT,
+        };
         let program = start.find(&start.argv[0]).ok_or_else(missing)?;
         let ruleset = self.helpers.as_ref().map(|helpers| {
             let own = start.own_programs();
             ruleset::only_executing(
-                helpers.iter().map(|path| &**path).chain(own.iter().map(PathBuf::as_path)),
+                helpers
+                    .iter()
+                    .map(|path| &**path)
+                    .chain(own.iter().map(PathBuf::as_path)),
             )
         });
-        let ruleset = ruleset.transpose().context("limiting what may be executed")?;
-        let pty = start.terminal.map(terminal::open).transpose().context("opening a terminal")?;
+        let ruleset = ruleset
+            .transpose()
+            .context("limiting what may be executed")?;
+        let pty = start
+            .terminal
+            .map(terminal::open)
+            .transpose()
+            .context("opening a terminal")?;
 
         let mut pipes = pipes.iter();
         let stdio = start.stdio.map(|stream| match stream {
@@ -63,7 +75,9 @@ impl Launcher {
             stdio: stdio.map(|fd| fd.unwrap_or(&self.null).as_fd()),
             cwd: &c_string(&start.cwd.0)?,
             umask: start.umask,
-            group: pty.as_ref().map_or(Group::Session, |pty| Group::Foreground(pty.slave.as_fd())),
+            group: pty
+                .as_ref()
+                .map_or(Group::Session, |pty| Group::Foreground(pty.slave.as_fd())),
             tag: Some(start.tag),
             ruleset: ruleset.as_ref().map(AsFd::as_fd),
             keys: self.keys,
@@ -118,12 +132,16 @@ impl Start {
 
     /// The run's program, its interpreter if it is a script, and what `#!/usr/bin/env NAME` leads to.
     pub fn own_programs(&self) -> Vec<PathBuf> {
-        let program =
-            self.find(&self.argv[0]).map(|path| self.cwd.join(path)).filter(|path| path.is_file());
+        let program = self
+            .find(&self.argv[0])
+            .map(|path| self.cwd.join(path))
+            .filter(|path| path.is_file());
         let mut head = Vec::new();
         if let Some(path) = &program {
-            let file =
-                std::fs::File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path);
+            let file = std::fs::File::options()
+                .read(true)
+                .custom_flags(libc::O_NONBLOCK)
+                .open(path);
             _ = file.and_then(|file| file.take(256).read_to_end(&mut head));
         }
         let line = head

@@ -52,7 +52,10 @@ pub fn main() -> u8 {
 
 fn serve() -> anyhow::Result<()> {
     let control = rustix::stdio::stdin();
-    anyhow::ensure!(std::process::id() == 1, "the shim must be process 1 of a new namespace");
+    anyhow::ensure!(
+        std::process::id() == 1,
+        "the shim must be process 1 of a new namespace"
+    );
     let isolated = std::env::args_os().len() > 1;
     confine::detach(isolated)?;
     let mut inbox = Inbox::new(MAX_ORDER);

@@ -25,8 +25,14 @@ pub const READ_ONLY: Attr = Attr::MOUNT_ATTR_RDONLY;
 const INERT: Attr = Attr::MOUNT_ATTR_NOSUID.union(Attr::MOUNT_ATTR_NODEV);
 const NO_EXEC: Attr = Attr::MOUNT_ATTR_NOEXEC;
 
-const DEVICES: [&str; 6] =
-    ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"];
+const DEVICES: [&str; 6] = [
+    "/dev/null",
+    "/dev/zero",
+    "/dev/full",
+    "/dev/random",
+    "/dev/urandom",
+    "/dev/tty",
+];
 const DEVICE_LINKS: [(&str, &str); 5] = [
     ("/dev/fd", "/proc/self/fd"),
     ("/dev/stdin", "/proc/self/fd/0"),
@@ -42,10 +48,16 @@ const STAGE: &str = "/dev";
 /// Returns the place for pins, and the agent's socket if the cell has one.
 pub fn build(plan: &Plan) -> Result<(Pins, Option<OwnedFd>)> {
     // A mount that arrived from the host later would be writable.
-    mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)
-        .context("making mounts private")?;
+    mount::mount_change(
+        "/",
+        MountPropagationFlags::PRIVATE | MountPropagationFlags::REC,
+    )
+    .context("making mounts private")?;
 
-    let devices = DEVICES.map(|path| Mount { path: path.into(), kind: MountKind::Device });
+    let devices = DEVICES.map(|path| Mount {
+        path: path.into(),
+        kind: MountKind::Device,
+    });
     let mut mounts: Vec<&Mount> = plan.posture.mounts.iter().chain(&devices).collect();
     mounts.sort_by(|a, b| Path::cmp(&a.path, &b.path));
     mounts.dedup_by(|a, b| a.path == b.path);
@@ -56,12 +68,19 @@ pub fn build(plan: &Plan) -> Result<(Pins, Option<OwnedFd>)> {
         .iter()
         .map(|mount| take_from_host(mount).with_context(|| step(mount)))
         .collect::<Result<_>>()?;
-    set_mount_flags(open_exact("/")?, READ_ONLY | INERT, Attr::empty(), Reach::Tree)
-        .context("making the host read-only")?;
+    set_mount_flags(
+        open_exact("/")?,
+        READ_ONLY | INERT,
+        Attr::empty(),
+        Reach::Tree,
+    )
+    .context("making the host read-only")?;
 
     let size = plan.scratch_bytes.map(|bytes| bytes.to_string());
     // Each inode pins about a kibibyte of kernel memory.
-    let inodes = plan.scratch_bytes.map(|bytes| (bytes / 1024).max(4096).to_string());
+    let inodes = plan
+        .scratch_bytes
+        .map(|bytes| (bytes / 1024).max(4096).to_string());
     let options: Vec<_> = [("size", &size), ("nr_inodes", &inodes)]
         .into_iter()
         .filter_map(|(key, value)| Some((key, value.as_deref()?)))
@@ -72,10 +91,14 @@ pub fn build(plan: &Plan) -> Result<(Pins, Option<OwnedFd>)> {
     )?;
     let spots = Path::new(STAGE).join("pins");
     let pins = Pins(fs::create_dir(&spots).and_then(|()| open_exact(spots))?);
-    let trees = mounts.iter().zip(from_host).enumerate().map(|(index, (mount, taken))| {
-        prepare(mount, taken, &Path::new(STAGE).join(index.to_string()))
-            .with_context(|| step(mount))
-    });
+    let trees = mounts
+        .iter()
+        .zip(from_host)
+        .enumerate()
+        .map(|(index, (mount, taken))| {
+            prepare(mount, taken, &Path::new(STAGE).join(index.to_string()))
+                .with_context(|| step(mount))
+        });
     let trees: Vec<_> = trees.collect::<Result<_>>()?;
 
     for (mount, tree) in mounts.iter().zip(&trees) {
@@ -155,7 +178,9 @@ fn overlay(lower: &OwnedFd, own: &Path) -> Result<OwnedFd> {
     let (stat, uid) = (rustix::fs::fstat(lower)?, rustix::process::geteuid());
     anyhow::ensure!(stat.st_uid == uid.as_raw(), "the folder is another user's");
     let [upper, work] = ["upper", "work"].map(|name| format!("{}-{name}", own.display()));
-    DirBuilder::new().mode(stat.st_mode & 0o777).create(&upper)?;
+    DirBuilder::new()
+        .mode(stat.st_mode & 0o777)
+        .create(&upper)?;
     fs::create_dir(&work)?;
     let lower = format!("/proc/self/fd/{}", lower.as_raw_fd());
     let mut options = vec![
@@ -165,17 +190,27 @@ fn overlay(lower: &OwnedFd, own: &Path) -> Result<OwnedFd> {
         ("index", "off"),
         ("metacopy", "off"),
     ];
-    if fs::read_to_string("/proc/self/uid_map")?.split_whitespace().nth(2) != Some("4294967295") {
+    if fs::read_to_string("/proc/self/uid_map")?
+        .split_whitespace()
+        .nth(2)
+        != Some("4294967295")
+    {
         // In a user namespace the trusted.* attributes are out of reach.
         options.push(("userxattr", ""));
     }
-    Ok(privileges::as_overlay_mounter(|| new_filesystem("overlay", &options, INERT))??)
+    Ok(privileges::as_overlay_mounter(|| {
+        new_filesystem("overlay", &options, INERT)
+    })??)
 }
 
 fn place(mount: &Mount, tree: Option<&OwnedFd>) -> io::Result<()> {
     let path: &Path = &mount.path;
-    let make_parent =
-        || DirBuilder::new().recursive(true).mode(0o755).create(path.parent().unwrap_or(path));
+    let make_parent = || {
+        DirBuilder::new()
+            .recursive(true)
+            .mode(0o755)
+            .create(path.parent().unwrap_or(path))
+    };
     let Some(tree) = tree else {
         let MountKind::Link { target } = &mount.kind else {
             return Err(io::ErrorKind::InvalidInput.into());
@@ -203,15 +238,29 @@ fn furnish_dev(plan: &Plan) -> io::Result<()> {
     }
     let folder = Path::new(CELL_FILES);
     DirBuilder::new().mode(0o755).create(folder)?;
-    DirBuilder::new().mode(0o500).create(folder.join(HIDDEN_FOLDER))?;
-    File::options().write(true).create_new(true).mode(0o000).open(folder.join(HIDDEN_FILE))?;
-    plan.files.iter().try_for_each(|(file, content)| fs::write(folder.join(file.name()), content))
+    DirBuilder::new()
+        .mode(0o500)
+        .create(folder.join(HIDDEN_FOLDER))?;
+    File::options()
+        .write(true)
+        .create_new(true)
+        .mode(0o000)
+        .open(folder.join(HIDDEN_FILE))?;
+    plan.files
+        .iter()
+        .try_for_each(|(file, content)| fs::write(folder.join(file.name()), content))
 }
 
 /// Opens the very thing at a resolved path: a link that appeared on the way since is an error.
 pub fn open_exact(path: impl AsRef<Path>) -> io::Result<OwnedFd> {
     let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-    Ok(rustix::fs::openat2(CWD, path.as_ref(), flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)?)
+    Ok(rustix::fs::openat2(
+        CWD,
+        path.as_ref(),
+        flags,
+        Mode::empty(),
+        ResolveFlags::NO_SYMLINKS,
+    )?)
 }
 
 /// As [`open_exact`], but the last component may not be a link either.
@@ -233,7 +282,11 @@ pub fn clone_tree(source: impl AsFd) -> io::Result<OwnedFd> {
     let flags = OpenTreeFlags::OPEN_TREE_CLONE
         | OpenTreeFlags::OPEN_TREE_CLOEXEC
         | OpenTreeFlags::AT_RECURSIVE;
-    Ok(mount::open_tree(source, "", flags | OpenTreeFlags::AT_EMPTY_PATH)?)
+    Ok(mount::open_tree(
+        source,
+        "",
+        flags | OpenTreeFlags::AT_EMPTY_PATH,
+    )?)
 }
 
 pub fn attach(tree: impl AsFd, point: impl AsFd) -> io::Result<()> {
@@ -256,5 +309,9 @@ fn new_filesystem(kind: &str, options: &[(&str, &str)], flags: Attr) -> io::Resu
         }
     }
     mount::fsconfig_create(&context)?;
-    Ok(mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, flags)?)
+    Ok(mount::fsmount(
+        &context,
+        FsMountFlags::FSMOUNT_CLOEXEC,
+        flags,
+    )?)
 }

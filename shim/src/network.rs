@@ -27,12 +27,16 @@ pub fn listen(plan: &Plan) -> Result<Vec<OwnedFd>> {
                 .with_context(|| format!("adding {address}"))?;
         }
         sockets.push(
-            TcpListener::bind(address).with_context(|| format!("listening on {address}"))?.into(),
+            TcpListener::bind(address)
+                .with_context(|| format!("listening on {address}"))?
+                .into(),
         );
     }
     if let Some(address) = plan.resolver {
         sockets.push(
-            UdpSocket::bind(address).with_context(|| format!("listening on {address}"))?.into(),
+            UdpSocket::bind(address)
+                .with_context(|| format!("listening on {address}"))?
+                .into(),
         );
     }
     Ok(sockets)

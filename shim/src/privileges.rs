@@ -7,8 +7,10 @@ use pinfold_policy::host::Identity;
 use rustix::thread::{self, CapabilitySet as Caps};
 
 /// Enough to build a cell. None of them gets past a file's permissions.
-const BUILDING: Caps =
-    Caps::SYS_ADMIN.union(Caps::NET_ADMIN).union(Caps::NET_BIND_SERVICE).union(Caps::SETPCAP);
+const BUILDING: Caps = Caps::SYS_ADMIN
+    .union(Caps::NET_ADMIN)
+    .union(Caps::NET_BIND_SERVICE)
+    .union(Caps::SETPCAP);
 
 /// An overlay keeps its mounter's rights for copying files up. It checks the tool's own first.
 const COPYING_UP: Caps = Caps::DAC_OVERRIDE.union(Caps::CHOWN).union(Caps::FOWNER);

@@ -36,7 +36,9 @@ fn strict() -> Ruleset {
 fn create(abi: u8) -> Result<RulesetCreated, RulesetError> {
     let ruleset = strict().handle_access(handled(abi))?;
     if abi >= 6 {
-        ruleset.scope(Scope::AbstractUnixSocket | Scope::Signal)?.create()
+        ruleset
+            .scope(Scope::AbstractUnixSocket | Scope::Signal)?
+            .create()
     } else {
         ruleset.create()
     }
@@ -44,13 +46,21 @@ fn create(abi: u8) -> Result<RulesetCreated, RulesetError> {
 
 /// The newest ABI whose features this kernel really accepts; some report more. 0 if there is none.
 pub fn usable_abi() -> u8 {
-    (1..=sys::landlock_version()).rev().find(|abi| *abi == 1 || create(*abi).is_ok()).unwrap_or(0)
+    (1..=sys::landlock_version())
+        .rev()
+        .find(|abi| *abi == 1 || create(*abi).is_ok())
+        .unwrap_or(0)
 }
 
 pub fn restrict(rules: &Landlock) -> Result<()> {
     let handled = handled(rules.abi);
-    let in_folders =
-        MAKING | AccessFs::WriteFile | if rules.removal { REMOVING } else { BitFlags::empty() };
+    let in_folders = MAKING
+        | AccessFs::WriteFile
+        | if rules.removal {
+            REMOVING
+        } else {
+            BitFlags::empty()
+        };
     let mut ruleset = create(rules.abi)?;
     let mut grant = |path: &Path, rights: BitFlags<AccessFs>| -> Result<()> {
         let fd = open_exact(path).with_context(|| format!("opening {}", path.display()))?;
@@ -67,9 +77,15 @@ pub fn restrict(rules: &Landlock) -> Result<()> {
     };
     grant(Path::new("/dev"), AccessFs::WriteFile.into())?;
     grant(Path::new(CELL_FILES), AccessFs::ResolveUnix.into())?;
-    rules.writable.iter().try_for_each(|path| grant(path, in_folders))?;
+    rules
+        .writable
+        .iter()
+        .try_for_each(|path| grant(path, in_folders))?;
     // The cell's own sockets need no rule: the right covers only those made outside it.
-    rules.sockets.iter().try_for_each(|path| grant(path, AccessFs::ResolveUnix.into()))?;
+    rules
+        .sockets
+        .iter()
+        .try_for_each(|path| grant(path, AccessFs::ResolveUnix.into()))?;
     anyhow::ensure!(
         ruleset.restrict_self()?.ruleset == RulesetStatus::FullyEnforced,
         "the kernel enforces only part of it"

@@ -39,14 +39,22 @@ pub fn serve(control: BorrowedFd, mut inbox: Inbox, launcher: Launcher) -> Resul
     let children = SigSet::from(Signal::SIGCHLD);
     children.thread_block()?;
     let children = SignalFd::with_flags(&children, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
-    let mut runs =
-        Runs { control, launcher, active: HashMap::new(), ended: Vec::new(), cell_empty: true };
+    let mut runs = Runs {
+        control,
+        launcher,
+        active: HashMap::new(),
+        ended: Vec::new(),
+        cell_empty: true,
+    };
     loop {
         while let Some(order) = inbox.message()? {
             runs.obey(order, &mut inbox)?;
         }
         runs.report_ended()?;
-        let mut fds = [PollFd::new(&control, PollFlags::IN), PollFd::new(&children, PollFlags::IN)];
+        let mut fds = [
+            PollFd::new(&control, PollFlags::IN),
+            PollFd::new(&children, PollFlags::IN),
+        ];
         rustix::io::retry_on_intr(|| poll(&mut fds, None))?;
         let [orders, exits] = fds.map(|fd| !fd.revents().is_empty());
         if exits {
@@ -93,8 +101,14 @@ impl Runs<'_> {
     }
 
     fn start(&mut self, start: &Start, inbox: &mut Inbox) -> Result<()> {
-        let count = start.stdio.iter().filter(|stream| **stream == Stream::Pipe).count();
-        let pipes = inbox.take_fds(count).context("an order came without its pipes")?;
+        let count = start
+            .stdio
+            .iter()
+            .filter(|stream| **stream == Stream::Pipe)
+            .count();
+        let pipes = inbox
+            .take_fds(count)
+            .context("an order came without its pipes")?;
         match self.launcher.launch(start, &pipes) {
             Ok((pid, master)) => {
                 self.active.insert(
@@ -121,9 +135,9 @@ impl Runs<'_> {
     fn reap(&mut self) -> Result<()> {
         loop {
             match sys::wait_any()? {
-                Waited::Ended(pid, exit) => {
-                    self.ended.extend(self.active.remove(&pid).map(|run| (run, exit)))
-                }
+                Waited::Ended(pid, exit) => self
+                    .ended
+                    .extend(self.active.remove(&pid).map(|run| (run, exit))),
                 Waited::Stopped(pid) => {
                     if let Some(run) = self.active.get(&pid).filter(|run| run.on_terminal) {
                         self.tell(&Notice::Stopped(run.tag))?;
@@ -144,7 +158,10 @@ impl Runs<'_> {
             }
             self.tell(&Notice::Exited(
                 run.tag,
-                Exit { cell_empty: self.cell_empty && self.active.is_empty(), ..exit },
+                Exit {
+                    cell_empty: self.cell_empty && self.active.is_empty(),
+                    ..exit
+                },
             ))?;
         }
         Ok(())
@@ -171,7 +188,10 @@ impl Runs<'_> {
             if !found {
                 return Ok(());
             }
-            anyhow::ensure!(began.elapsed() < KILL_PATIENCE, "killed processes did not end");
+            anyhow::ensure!(
+                began.elapsed() < KILL_PATIENCE,
+                "killed processes did not end"
+            );
             std::thread::sleep(Duration::from_micros(200));
             self.reap()?;
         }

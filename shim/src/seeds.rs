@@ -27,15 +27,23 @@ fn refresh(source: &Path, target: &Path) -> io::Result<()> {
     let open =
         |path, options: &mut fs::OpenOptions| options.custom_flags(libc::O_NONBLOCK).open(path);
     // What is missing or hidden is left out.
-    let Ok(mut from) = open(source, File::options().read(true)) else { return Ok(()) };
+    let Ok(mut from) = open(source, File::options().read(true)) else {
+        return Ok(());
+    };
     let theirs = from.metadata()?;
     match target.symlink_metadata() {
         Err(_) if theirs.is_dir() => symlink(source, target),
         Ok(ours) if !ours.is_file() || ours.modified()? >= theirs.modified()? => Ok(()),
         _ if !theirs.is_file() => Ok(()),
         _ => {
-            let mut to =
-                open(target, File::options().write(true).create(true).truncate(true).mode(0o600))?;
+            let mut to = open(
+                target,
+                File::options()
+                    .write(true)
+                    .create(true)
+                    .truncate(true)
+                    .mode(0o600),
+            )?;
             io::copy(&mut from, &mut to).map(drop)
         }
     }

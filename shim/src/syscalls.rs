@@ -24,7 +24,10 @@ impl Keys {
         let mut bytes = [0; 16];
         rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())?;
         let both = u128::from_ne_bytes(bytes);
-        Ok(Self { launch: both as u64, exec: (both >> 64) as u64 })
+        Ok(Self {
+            launch: both as u64,
+            exec: (both >> 64) as u64,
+        })
     }
 }
 

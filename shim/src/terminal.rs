@@ -28,7 +28,12 @@ pub fn open((rows, columns, plain): (u16, u16, bool)) -> io::Result<Pty> {
     let slave = pty::ioctl_tiocgptpeer(&master, flags)?;
     termios::tcsetwinsize(
         &slave,
-        Winsize { ws_row: rows, ws_col: columns, ws_xpixel: 0, ws_ypixel: 0 },
+        Winsize {
+            ws_row: rows,
+            ws_col: columns,
+            ws_xpixel: 0,
+            ws_ypixel: 0,
+        },
     )?;
     let mut modes = termios::tcgetattr(&slave)?;
     modes.input_modes |= InputModes::IUTF8;
@@ -42,17 +47,26 @@ pub fn open((rows, columns, plain): (u16, u16, bool)) -> io::Result<Pty> {
 /// Starts the leader, which starts the tool.
 pub fn lead(exec: &Exec, pty: &Pty, name: &OsText) -> io::Result<Pid> {
     sys::fork(exec.keys, exec.tag, &mut || {
-        let started =
-            take_terminal(pty).map_err(|error| (Step::Other, error)).and_then(|()| exec.spawn());
+        let started = take_terminal(pty)
+            .map_err(|error| (Step::Other, error))
+            .and_then(|()| exec.spawn());
         match started {
             Ok(tool) => mirror(tool, pty),
             Err((step, error)) => {
-                let what = if step == Step::Folder { " in its folder" } else { "" };
+                let what = if step == Step::Folder {
+                    " in its folder"
+                } else {
+                    ""
+                };
                 _ = rustix::io::write(
                     exec.stdio[2],
                     format!("pinfold: cannot run {name}{what}: {error}\n").as_bytes(),
                 );
-                if step == Step::Exec { status_for(error.raw_os_error().unwrap_or(0)) } else { 125 }
+                if step == Step::Exec {
+                    status_for(error.raw_os_error().unwrap_or(0))
+                } else {
+                    125
+                }
             }
         }
     })

@@ -26,26 +26,41 @@ pub struct Account {
 
 /// An entry that is not in `/etc`, such as one from a directory service.
 fn getent(database: &str, key: &str) -> Option<Vec<String>> {
-    let output =
-        Command::new("/usr/bin/getent").env_clear().args(["--", database, key]).output().ok()?;
-    let fields: Vec<String> =
-        String::from_utf8(output.stdout).ok()?.trim_end().split(':').map(String::from).collect();
+    let output = Command::new("/usr/bin/getent")
+        .env_clear()
+        .args(["--", database, key])
+        .output()
+        .ok()?;
+    let fields: Vec<String> = String::from_utf8(output.stdout)
+        .ok()?
+        .trim_end()
+        .split(':')
+        .map(String::from)
+        .collect();
     (fields.len() >= 4).then_some(fields)
 }
 
 pub fn account(uid: u32) -> Option<Arc<Account>> {
     type Known = HashMap<u32, (Instant, Option<Arc<Account>>)>;
     static KNOWN: LazyLock<Mutex<Known>> = LazyLock::new(Mutex::default);
-    if let Some((_, account)) =
-        KNOWN.lock().get(&uid).filter(|(since, _)| since.elapsed() < Duration::from_secs(60))
+    if let Some((_, account)) = KNOWN
+        .lock()
+        .get(&uid)
+        .filter(|(since, _)| since.elapsed() < Duration::from_secs(60))
     {
         return account.clone();
     }
     sys::use_built_in_name_services();
     let account = match User::from_uid(uid.into()) {
-        Ok(Some(user)) => Some(Account { name: user.name, home: user.dir }),
+        Ok(Some(user)) => Some(Account {
+            name: user.name,
+            home: user.dir,
+        }),
         _ => getent("passwd", &uid.to_string()).and_then(|fields| {
-            Some(Account { home: fields.get(5)?.into(), name: fields[0].clone() })
+            Some(Account {
+                home: fields.get(5)?.into(),
+                name: fields[0].clone(),
+            })
         }),
     };
     let account = account.map(Arc::new);
@@ -62,13 +77,20 @@ pub fn user_name(uid: u32) -> String {
 pub fn uid_of(user: &str) -> Option<u32> {
     sys::use_built_in_name_services();
     let local = || Some(User::from_name(user).ok()??.uid.as_raw());
-    user.parse().ok().or_else(local).or_else(|| getent("passwd", user)?[2].parse().ok())
+    user.parse()
+        .ok()
+        .or_else(local)
+        .or_else(|| getent("passwd", user)?[2].parse().ok())
 }
 
 pub fn gid_of(group: &str) -> Option<u32> {
     sys::use_built_in_name_services();
     let local = || Some(Group::from_name(group).ok()??.gid.as_raw());
-    group.parse().ok().or_else(local).or_else(|| getent("group", group)?[2].parse().ok())
+    group
+        .parse()
+        .ok()
+        .or_else(local)
+        .or_else(|| getent("group", group)?[2].parse().ok())
 }
 
 pub fn is_root() -> bool {
@@ -76,15 +98,26 @@ pub fn is_root() -> bool {
 }
 
 pub fn own_identity() -> io::Result<Identity> {
-    let groups = unistd::getgroups()?.into_iter().map(unistd::Gid::as_raw).collect();
-    Ok(Identity { uid: unistd::geteuid().as_raw(), gid: unistd::getegid().as_raw(), groups })
+    let groups = unistd::getgroups()?
+        .into_iter()
+        .map(unistd::Gid::as_raw)
+        .collect();
+    Ok(Identity {
+        uid: unistd::geteuid().as_raw(),
+        gid: unistd::getegid().as_raw(),
+        groups,
+    })
 }
 
 /// The identity and process id that the kernel recorded when the peer connected.
 pub fn peer(socket: impl AsFd) -> io::Result<(Identity, i32)> {
     let peer = nix::sys::socket::getsockopt(&socket, nix::sys::socket::sockopt::PeerCredentials)?;
     Ok((
-        Identity { uid: peer.uid(), gid: peer.gid(), groups: sys::peer_groups(&socket)? },
+        Identity {
+            uid: peer.uid(),
+            gid: peer.gid(),
+            groups: sys::peer_groups(&socket)?,
+        },
         peer.pid(),
     ))
 }
@@ -112,7 +145,13 @@ pub fn pass_on_capabilities() -> io::Result<()> {
         | Caps::DAC_OVERRIDE
         | Caps::CHOWN
         | Caps::FOWNER;
-    thread::set_capabilities(None, CapabilitySets { inheritable: needed, ..sets })?;
+    thread::set_capabilities(
+        None,
+        CapabilitySets {
+            inheritable: needed,
+            ..sets
+        },
+    )?;
     Ok(needed
         .iter()
         .try_for_each(|capability| thread::configure_capability_in_ambient_set(capability, true))?)
@@ -123,7 +162,10 @@ pub fn use_capabilities(wanted: CapabilitySet) -> io::Result<()> {
     let sets = thread::capabilities(None)?;
     Ok(thread::set_capabilities(
         None,
-        CapabilitySets { effective: sets.permitted & wanted, ..sets },
+        CapabilitySets {
+            effective: sets.permitted & wanted,
+            ..sets
+        },
     )?)
 }
 

@@ -23,9 +23,13 @@ const HANDOVER: Duration = Duration::from_secs(5);
 
 pub fn serve(home: Home, socket: PathBuf) -> Result<()> {
     let activated = sys::activated_socket()?;
-    let address = activated.as_ref().and_then(|listener| listener.local_addr().ok());
-    let socket =
-        address.as_ref().and_then(|address| address.as_pathname()).map_or(socket, Into::into);
+    let address = activated
+        .as_ref()
+        .and_then(|listener| listener.local_addr().ok());
+    let socket = address
+        .as_ref()
+        .and_then(|address| address.as_pathname())
+        .map_or(socket, Into::into);
     let supervisor = Supervisor::new(home, Some(socket.clone()), Lifetime::Daemon)?;
     supervisor.image()?;
     let runtime = crate::runtime()?;
@@ -85,8 +89,10 @@ impl Supervisor {
 }
 
 fn bind(path: &Path) -> Result<UnixListener> {
-    let folder =
-        path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let folder = path
+        .parent()
+        .filter(|folder| !folder.as_os_str().is_empty())
+        .unwrap_or(Path::new("."));
     DirBuilder::new()
         .recursive(true)
         .mode(if accounts::is_root() { 0o755 } else { 0o700 })
@@ -95,7 +101,10 @@ fn bind(path: &Path) -> Result<UnixListener> {
     let turn = File::open(folder)?;
     turn.lock()?;
     if let Ok(found) = path.symlink_metadata() {
-        ensure!(found.file_type().is_socket(), "something else has that name");
+        ensure!(
+            found.file_type().is_socket(),
+            "something else has that name"
+        );
         ensure!(!is_served(path), "another daemon already listens there");
         std::fs::remove_file(path)?;
     }
@@ -122,7 +131,9 @@ fn is_served(path: &Path) -> bool {
 
 /// It runs on the thread that takes calls, so systemd learns when that one stalls.
 async fn feed_watchdog() {
-    let Some(period) = sd_notify::watchdog_enabled() else { return };
+    let Some(period) = sd_notify::watchdog_enabled() else {
+        return;
+    };
     loop {
         _ = sd_notify::notify(&[NotifyState::Watchdog]);
         tokio::time::sleep(period / 3).await;

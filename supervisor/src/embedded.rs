@@ -25,18 +25,29 @@ impl Embedded {
                 api::serve_caller(&supervisor, ours, user).await;
                 // One call's run has left no process, so only its cgroup is worth waiting for.
                 if lifetime == Lifetime::Daemon || supervisor.runs.total() > 0 {
-                    supervisor.runs_finished(std::time::Duration::from_secs(1)).await;
+                    supervisor
+                        .runs_finished(std::time::Duration::from_secs(1))
+                        .await;
                     supervisor.end_cells().await;
                 }
             });
             runtime.shutdown_background();
             supervisor.close_trail()
         };
-        Ok((theirs, Self(std::thread::Builder::new().name("supervisor".into()).spawn(serve)?)))
+        Ok((
+            theirs,
+            Self(
+                std::thread::Builder::new()
+                    .name("supervisor".into())
+                    .spawn(serve)?,
+            ),
+        ))
     }
 
     /// Call it after closing the connection. It returns once the trail is on the disk.
     pub fn finish(self) -> Result<()> {
-        self.0.join().map_err(|_| anyhow!("the supervisor failed"))?
+        self.0
+            .join()
+            .map_err(|_| anyhow!("the supervisor failed"))?
     }
 }

@@ -86,7 +86,11 @@ impl Ledger {
             late_since: Instant::now(),
             redactor: Arc::default(),
         };
-        Self { store, subject, books: Mutex::new(books) }
+        Self {
+            store,
+            subject,
+            books: Mutex::new(books),
+        }
     }
 
     /// The cell's redactor, once it has learnt these variables.
@@ -102,11 +106,24 @@ impl Ledger {
     }
 
     pub fn open(&self, start: Arc<Start>, news: UnboundedSender<News>) {
-        self.books.lock().open.insert(start.tag, OpenRun { book: Book::default(), start, news });
+        self.books.lock().open.insert(
+            start.tag,
+            OpenRun {
+                book: Book::default(),
+                start,
+                news,
+            },
+        );
     }
 
     pub fn close(&self, tag: Tag) -> Book {
-        let book = self.books.lock().open.remove(&tag).map(|run| run.book).unwrap_or_default();
+        let book = self
+            .books
+            .lock()
+            .open
+            .remove(&tag)
+            .map(|run| run.book)
+            .unwrap_or_default();
         self.note_folded(Some(tag), book.folded);
         book
     }
@@ -122,7 +139,11 @@ impl Ledger {
     }
 
     pub fn tell_all(&self, news: impl Fn() -> News) {
-        self.books.lock().open.values().for_each(|run| _ = run.news.send(news()));
+        self.books
+            .lock()
+            .open
+            .values()
+            .for_each(|run| _ = run.news.send(news()));
     }
 
     fn note_folded(&self, tag: Option<Tag>, events: u64) {
@@ -144,7 +165,8 @@ impl Ledger {
             let late = std::mem::take(&mut books.late);
             self.note_folded(
                 None,
-                late.folded.max(late.denials.iter().map(|denial| denial.count - 1).sum()),
+                late.folded
+                    .max(late.denials.iter().map(|denial| denial.count - 1).sum()),
             );
         }
     }
@@ -157,7 +179,9 @@ impl Ledger {
         detail: &impl Serialize,
     ) {
         self.store.queue(
-            Event::new(kind, &self.subject, detail).of_run(tag.map(|tag| tag as i64)).under(rule),
+            Event::new(kind, &self.subject, detail)
+                .of_run(tag.map(|tag| tag as i64))
+                .under(rule),
         );
     }
 
@@ -181,10 +205,18 @@ impl Ledger {
     pub fn deny(&self, tag: Option<Tag>, mut denial: Denial) {
         let redactor = self.redactor();
         (denial.target, denial.hint) = (redactor.text(&denial.target), redactor.text(&denial.hint));
-        denial.target.truncate(denial.target.floor_char_boundary(LONGEST_TARGET));
+        denial
+            .target
+            .truncate(denial.target.floor_char_boundary(LONGEST_TARGET));
         let (tag, is_news) = self.with_book(tag, |book| book.add(denial.clone()));
         if is_news {
-            let Denial { rule, operation, target, hint, .. } = denial;
+            let Denial {
+                rule,
+                operation,
+                target,
+                hint,
+                ..
+            } = denial;
             self.queue(
                 tag,
                 Some(rule),
@@ -204,7 +236,12 @@ impl Ledger {
     ) {
         let (tag, fits) = self.with_book(tag, |book| {
             // What belongs to a class, such as a push, cannot be crowded out by reads.
-            let fits = book.recorded < if rule.is_some() { 2 * MOST_EVENTS } else { MOST_EVENTS };
+            let fits = book.recorded
+                < if rule.is_some() {
+                    2 * MOST_EVENTS
+                } else {
+                    MOST_EVENTS
+                };
             if fits {
                 book.recorded += 1
             } else {

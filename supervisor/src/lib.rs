@@ -88,8 +88,11 @@ impl Supervisor {
     fn new(home: Home, socket: Option<PathBuf>, lifetime: Lifetime) -> Result<Arc<Self>> {
         let settings = Settings::load(home.policy.as_deref())?;
         let user = accounts::own_identity()?;
-        let entered =
-            if accounts::is_root() { Ok(()) } else { accounts::enter_user_namespace(&user) };
+        let entered = if accounts::is_root() {
+            Ok(())
+        } else {
+            accounts::enter_user_namespace(&user)
+        };
         let image = entered
             .and_then(|()| Image::open())
             .map(Arc::new)
@@ -101,7 +104,13 @@ impl Supervisor {
             pool.spare.restock(image);
         }
         let limit = rustix::process::getrlimit(Resource::Nofile);
-        rustix::process::setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit })?;
+        rustix::process::setrlimit(
+            Resource::Nofile,
+            Rlimit {
+                current: limit.maximum,
+                ..limit
+            },
+        )?;
         let supervisor = Self {
             store: Arc::new(Store::open(&home.state)?),
             own_paths: [&home.state]
@@ -207,10 +216,14 @@ impl Supervisor {
 async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> Result<T, Error> + Send + 'static,
 ) -> Result<T, Error> {
-    tokio::task::spawn_blocking(work).await.map_err(|error| Code::INTERNAL.because(error))?
+    tokio::task::spawn_blocking(work)
+        .await
+        .map_err(|error| Code::INTERNAL.because(error))?
 }
 
 fn runtime() -> std::io::Result<tokio::runtime::Runtime> {
     // One thread takes every call: a run costs it microseconds, and a hop between threads costs more.
-    tokio::runtime::Builder::new_current_thread().enable_all().build()
+    tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()
 }

@@ -21,7 +21,10 @@ impl Line {
     pub fn new(socket: UnixStream) -> io::Result<Self> {
         socket.set_nonblocking(true)?;
         // Waiting to write is rare, and would wake the runtime each time the peer reads.
-        Ok(Self { socket: sys::watch(socket.into(), Interest::READABLE)?, writing: Mutex::new(()) })
+        Ok(Self {
+            socket: sys::watch(socket.into(), Interest::READABLE)?,
+            writing: Mutex::new(()),
+        })
     }
 
     /// Reads what has come. False at the end of the stream.

@@ -37,6 +37,10 @@ pub fn over_quota(most: usize, what: &str) -> Error {
 
 impl Drop for Share {
     fn drop(&mut self) {
-        self.0.0.lock().entry(self.1).and_modify(|count| *count -= 1);
+        self.0
+            .0
+            .lock()
+            .entry(self.1)
+            .and_modify(|count| *count -= 1);
     }
 }

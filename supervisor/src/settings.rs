@@ -25,11 +25,15 @@ pub struct Settings {
 
 impl Settings {
     pub fn load(file: Option<&Path>) -> Result<Self> {
-        let Some(file) = file else { return Self::of(Policy::default()) };
+        let Some(file) = file else {
+            return Self::of(Policy::default());
+        };
         let name = OsText::from(file);
         let mut bytes = Vec::new();
-        let read = std::fs::File::open(file)
-            .and_then(|file| file.take(Policy::MAX_BYTES as u64 + 1).read_to_end(&mut bytes));
+        let read = std::fs::File::open(file).and_then(|file| {
+            file.take(Policy::MAX_BYTES as u64 + 1)
+                .read_to_end(&mut bytes)
+        });
         read.with_context(|| format!("cannot read the policy {name}"))?;
         let policy = Policy::parse(&bytes).map_err(|error| anyhow!("{name}:{error}"))?;
         let settings = Self::of(policy).with_context(|| name.to_string())?;
@@ -70,8 +74,12 @@ impl Settings {
 
     pub(crate) fn policy_for(&self, user: &Identity) -> Policy {
         let own = self.user_floors.iter().filter(|(uid, _)| *uid == user.uid);
-        let by_group = self.group_floors.iter().filter(|(gid, _)| is_member(user, *gid));
-        self.policy.with_floors(own.chain(by_group).map(|(_, floor)| floor))
+        let by_group = self
+            .group_floors
+            .iter()
+            .filter(|(gid, _)| is_member(user, *gid));
+        self.policy
+            .with_floors(own.chain(by_group).map(|(_, floor)| floor))
     }
 
     pub(crate) fn is_auditor(&self, user: &Identity) -> bool {

@@ -52,11 +52,19 @@ impl Supervisor {
         if tick.is_multiple_of(TICKS_TO_A_CHECKPOINT) {
             self.checkpoint()?;
         }
-        if tick % TICKS_TO_A_PRUNING == 1 { self.prune() } else { Ok(()) }
+        if tick % TICKS_TO_A_PRUNING == 1 {
+            self.prune()
+        } else {
+            Ok(())
+        }
     }
 
     fn prune(&self) -> Result<()> {
-        self.settings().policy.audit.retention.map_or(Ok(()), |keep| self.store.prune(keep.0))
+        self.settings()
+            .policy
+            .audit
+            .retention
+            .map_or(Ok(()), |keep| self.store.prune(keep.0))
     }
 
     fn checkpoint(&self) -> Result<()> {

@@ -125,18 +125,22 @@ impl Inbox {
 
     /// Takes out the descriptors that are not pipes.
     pub fn sift(&mut self) -> Vec<OwnedFd> {
-        let (pipes, others): (Vec<_>, _) =
-            self.fds.drain(..).partition(|fd| rustix::pipe::fcntl_getpipe_size(fd).is_ok());
+        let (pipes, others): (Vec<_>, _) = self
+            .fds
+            .drain(..)
+            .partition(|fd| rustix::pipe::fcntl_getpipe_size(fd).is_ok());
         self.fds = pipes.into();
         others
     }
 
     /// The next message that has arrived whole.
     pub fn message<T: DeserializeOwned>(&mut self) -> io::Result<Option<T>> {
-        let Some(line) = self.line() else { return Ok(None) };
-        Ok(Some(serde_json::from_slice(
-            line.map_err(|_| io::Error::other("the message is too long"))?,
-        )?))
+        let Some(line) = self.line() else {
+            return Ok(None);
+        };
+        Ok(Some(serde_json::from_slice(line.map_err(|_| {
+            io::Error::other("the message is too long")
+        })?)?))
     }
 
     /// Waits for a message on a blocking socket.
@@ -172,7 +176,12 @@ pub fn send_some(socket: impl AsFd, bytes: &[u8], fds: &[BorrowedFd]) -> io::Res
         return Err(io::Error::other("too many descriptors"));
     }
     Ok(rustix::io::retry_on_intr(|| {
-        rustix::net::sendmsg(&socket, &[IoSlice::new(bytes)], &mut control, SendFlags::NOSIGNAL)
+        rustix::net::sendmsg(
+            &socket,
+            &[IoSlice::new(bytes)],
+            &mut control,
+            SendFlags::NOSIGNAL,
+        )
     })?)
 }
 

@@ -57,8 +57,10 @@ impl Incoming {
             return Err(error.into());
         }
         let body = self.result.or(self.params);
-        Ok(serde_json::from_str(body.as_deref().map_or("null", RawValue::get))
-            .map_err(io::Error::from)?)
+        Ok(
+            serde_json::from_str(body.as_deref().map_or("null", RawValue::get))
+                .map_err(io::Error::from)?,
+        )
     }
 }
 
@@ -81,7 +83,12 @@ pub struct Outgoing<'a, C> {
 
 impl<'a, C: Call> Outgoing<'a, C> {
     pub fn new(id: Option<u64>, params: &'a C) -> Self {
-        Self { jsonrpc: "2.0", id, method: C::METHOD, params }
+        Self {
+            jsonrpc: "2.0",
+            id,
+            method: C::METHOD,
+            params,
+        }
     }
 }
 
@@ -91,7 +98,11 @@ impl Client {
     }
 
     pub fn over(socket: UnixStream) -> Self {
-        Self { socket, inbox: Inbox::new(usize::MAX), last_id: 0 }
+        Self {
+            socket,
+            inbox: Inbox::new(usize::MAX),
+            last_id: 0,
+        }
     }
 
     pub fn call<C: Call>(&mut self, call: &C) -> Result<C::Answer, ClientError> {
@@ -117,7 +128,8 @@ impl Client {
     /// Sends a call and returns its id. Read what follows with [`Self::fill`] and [`Self::arrived`].
     pub fn begin<C: Call>(&mut self, call: &C, fds: &[BorrowedFd]) -> io::Result<u64> {
         self.last_id += 1;
-        self.send(Some(self.last_id), call, fds).map(|()| self.last_id)
+        self.send(Some(self.last_id), call, fds)
+            .map(|()| self.last_id)
     }
 
     /// Sends a call that gets no answer.
@@ -152,7 +164,10 @@ impl Client {
     /// Reads once from the socket.
     pub fn fill(&mut self) -> io::Result<()> {
         match self.inbox.fill(&self.socket)?.0 {
-            0 => Err(io::Error::new(io::ErrorKind::UnexpectedEof, "it closed the connection")),
+            0 => Err(io::Error::new(
+                io::ErrorKind::UnexpectedEof,
+                "it closed the connection",
+            )),
             _ => Ok(()),
         }
     }

@@ -12,7 +12,10 @@ use serde_json::value::RawValue;
 use crate::output;
 
 fn parse(events: &[Box<RawValue>]) -> Result<Vec<Value>> {
-    Ok(events.iter().map(|event| serde_json::from_str(event.get())).collect::<Result<_, _>>()?)
+    Ok(events
+        .iter()
+        .map(|event| serde_json::from_str(event.get()))
+        .collect::<Result<_, _>>()?)
 }
 
 fn text(value: &Value) -> String {
@@ -25,7 +28,12 @@ fn text(value: &Value) -> String {
 }
 
 fn user(event: &Value) -> String {
-    user_name(event["actor"].as_u64().or(event["uid"].as_u64()).unwrap_or_default() as u32)
+    user_name(
+        event["actor"]
+            .as_u64()
+            .or(event["uid"].as_u64())
+            .unwrap_or_default() as u32,
+    )
 }
 
 fn command(event: &Value) -> String {
@@ -73,7 +81,9 @@ fn summary(event: &Value) -> String {
         }
         "space" => {
             let changed = ["mode", "autonomy"].into_iter().filter(|key| {
-                event["before"].get(key).is_some_and(|before| *before != event["terms"][key])
+                event["before"]
+                    .get(key)
+                    .is_some_and(|before| *before != event["terms"][key])
             });
             changed.fold(of("action"), |so_far, key| {
                 format!(
@@ -93,7 +103,11 @@ fn summary(event: &Value) -> String {
 
 pub fn list(events: &[Box<RawValue>], with_heading: bool) -> Result<()> {
     let row = |event: &Value| {
-        let time = text(&event["time"]).chars().take(19).collect::<String>().replace('T', " ");
+        let time = text(&event["time"])
+            .chars()
+            .take(19)
+            .collect::<String>()
+            .replace('T', " ");
         let mut detail: String = summary(event);
         if let Some((end, _)) = detail.char_indices().nth(200) {
             detail.replace_range(end.., "...");
@@ -109,7 +123,16 @@ pub fn list(events: &[Box<RawValue>], with_heading: bool) -> Result<()> {
         ]
     };
     let heading = with_heading.then(|| {
-        ["TIME (UTC)", "RUN", "USER", "SPACE", "MODE", "EVENT", "DETAIL"].map(String::from)
+        [
+            "TIME (UTC)",
+            "RUN",
+            "USER",
+            "SPACE",
+            "MODE",
+            "EVENT",
+            "DETAIL",
+        ]
+        .map(String::from)
     });
     output::table(heading.into_iter().chain(parse(events)?.iter().map(row)))
 }
@@ -149,7 +172,11 @@ pub fn run(record: &RunRecord) -> Result<()> {
             format!(
                 "{} ({})",
                 posture.worktree,
-                if posture.worktree_writable { "writable" } else { "read-only" }
+                if posture.worktree_writable {
+                    "writable"
+                } else {
+                    "read-only"
+                }
             ),
         ));
         let lists = [
@@ -169,10 +196,15 @@ pub fn run(record: &RunRecord) -> Result<()> {
     output::table(facts.into_iter().map(|(name, value)| [name.into(), value]))?;
 
     let denial = |event: &Value| {
-        let mut counts = end.and_then(|end| end["denials"].as_array()).into_iter().flatten();
+        let mut counts = end
+            .and_then(|end| end["denials"].as_array())
+            .into_iter()
+            .flatten();
         let count = counts
             .find(|count| {
-                ["rule", "operation", "target"].iter().all(|key| count[key] == event[key])
+                ["rule", "operation", "target"]
+                    .iter()
+                    .all(|key| count[key] == event[key])
             })
             .and_then(|count| count["count"].as_u64());
         summary(event)
@@ -189,7 +221,9 @@ pub fn run(record: &RunRecord) -> Result<()> {
     ];
     for (title, lines) in sections.iter().filter(|(_, lines)| !lines.is_empty()) {
         output::write(format!("\n{title}:\n").as_bytes())?;
-        lines.iter().try_for_each(|line| output::line(format_args!("  {line}")))?;
+        lines
+            .iter()
+            .try_for_each(|line| output::line(format_args!("  {line}")))?;
     }
     Ok(())
 }
@@ -199,14 +233,21 @@ fn tree(start: &Value, programs: Vec<&Value>) -> Vec<String> {
     let all: Vec<&Value> = [start].into_iter().chain(programs).collect();
     let (mut children, mut latest) = (vec![Vec::new(); all.len()], HashMap::new());
     for (index, program) in all.iter().enumerate().skip(1) {
-        let parent = latest.get(&program["pid"]).or(latest.get(&program["parent"]));
+        let parent = latest
+            .get(&program["pid"])
+            .or(latest.get(&program["parent"]));
         children[parent.copied().unwrap_or(0)].push(index);
         latest.insert(&program["pid"], index);
     }
     let (mut lines, mut stack) = (Vec::new(), vec![(0, 0)]);
     while let Some((index, depth)) = stack.pop() {
         lines.push("  ".repeat(depth) + &command(all[index]));
-        stack.extend(children[index].iter().rev().map(|child| (*child, (depth + 1).min(32))));
+        stack.extend(
+            children[index]
+                .iter()
+                .rev()
+                .map(|child| (*child, (depth + 1).min(32))),
+        );
     }
     lines
 }

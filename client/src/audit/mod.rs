@@ -111,16 +111,20 @@ struct ListArgs {
 
 /// Milliseconds since 1970.
 fn parse_time(text: &str) -> Result<i64, &'static str> {
-    let ago = humantime::parse_duration(text)
-        .ok()
-        .map(|ago| SystemTime::now().checked_sub(ago).unwrap_or(SystemTime::UNIX_EPOCH));
+    let ago = humantime::parse_duration(text).ok().map(|ago| {
+        SystemTime::now()
+            .checked_sub(ago)
+            .unwrap_or(SystemTime::UNIX_EPOCH)
+    });
     let time = ago.or_else(|| {
         [text, &format!("{text} 00:00:00")]
             .into_iter()
             .find_map(|text| humantime::parse_rfc3339_weak(text).ok())
     });
     let time = time.ok_or("write a length of time such as 2h, a date such as 2030-01-31, or a time in UTC such as 2030-01-31T09:00:00")?;
-    Ok(time.duration_since(SystemTime::UNIX_EPOCH).map_or(0, |since| since.as_millis() as i64))
+    Ok(time
+        .duration_since(SystemTime::UNIX_EPOCH)
+        .map_or(0, |since| since.as_millis() as i64))
 }
 
 impl Args {
@@ -135,13 +139,19 @@ impl Args {
                 Action::Verify { head, key, json } => {
                     return verify(
                         client,
-                        Verify { head, key, progress: std::io::stderr().is_terminal() },
+                        Verify {
+                            head,
+                            key,
+                            progress: std::io::stderr().is_terminal(),
+                        },
                         json,
                     );
                 }
-                Action::Export { format, after, cursor } => {
-                    export(client, format, after.unwrap_or(0), cursor.as_deref())?
-                }
+                Action::Export {
+                    format,
+                    after,
+                    cursor,
+                } => export(client, format, after.unwrap_or(0), cursor.as_deref())?,
                 Action::Report { out, since } => {
                     let page = client.call(&MakeReport { since_ms: since })?;
                     let file = std::fs::File::options()
@@ -160,18 +170,37 @@ impl Args {
 }
 
 fn print_lines(events: &[Box<RawValue>]) -> Result<()> {
-    output::json_text(&events.iter().flat_map(|event| [event.get(), "\n"]).collect::<String>())
+    output::json_text(
+        &events
+            .iter()
+            .flat_map(|event| [event.get(), "\n"])
+            .collect::<String>(),
+    )
 }
 
 impl ListArgs {
     fn list(self, client: &mut Client) -> Result<()> {
-        let Self { space, user, mode, class, mut kinds, since, until, limit, follow, json } = self;
+        let Self {
+            space,
+            user,
+            mode,
+            class,
+            mut kinds,
+            since,
+            until,
+            limit,
+            follow,
+            json,
+        } = self;
         if kinds.is_empty() && class.is_none() {
             kinds = EventKind::ALL
                 .iter()
                 .copied()
                 .filter(|kind| {
-                    !matches!(kind, EventKind::Program | EventKind::Request | EventKind::RunEnd)
+                    !matches!(
+                        kind,
+                        EventKind::Program | EventKind::Request | EventKind::RunEnd
+                    )
                 })
                 .collect();
         }
@@ -207,14 +236,16 @@ impl ListArgs {
 fn verify(client: &mut Client, query: Verify, json: bool) -> Result<u8> {
     let mut progress = Progress::new("Checked");
     let verdict = client.call_with(&query, |incoming| {
-        incoming.body().map(|Checked { done, total }| progress.show(done, total))
+        incoming
+            .body()
+            .map(|Checked { done, total }| progress.show(done, total))
     })?;
     drop(progress);
     match &verdict.fault {
         _ if json => output::json(&verdict)?,
-        Some(Fault { event, reason }) => {
-            output::line(format_args!("The trail is damaged at event {event}: {reason}."))?
-        }
+        Some(Fault { event, reason }) => output::line(format_args!(
+            "The trail is damaged at event {event}: {reason}."
+        ))?,
         None => {
             output::line(format_args!(
                 "The trail is intact: {} events, signed up to event {}.",
@@ -240,13 +271,27 @@ fn export(
         after = number.with_context(|| format!("{} does not hold a cursor", OsText::from(file)))?;
     }
     let (mut progress, mut end) = (Progress::new("Exported"), None);
-    client.begin(&Export { format, after, progress: true }, &[])?;
+    client.begin(
+        &Export {
+            format,
+            after,
+            progress: true,
+        },
+        &[],
+    )?;
     loop {
         let Checked { done, total } = client.receive()?.body()?;
         let end = *end.get_or_insert(total);
         if done < end {
             // The supervisor makes the next page while this one is sent, read and written.
-            client.begin(&Export { format, after: done, progress: true }, &[])?;
+            client.begin(
+                &Export {
+                    format,
+                    after: done,
+                    progress: true,
+                },
+                &[],
+            )?;
         }
         let page: Events = client.answer()?;
         print_lines(&page.events)?;

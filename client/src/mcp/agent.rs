@@ -63,7 +63,11 @@ async fn default_space(calls: &Calls) -> Result<String> {
 }
 
 fn profile_of(space: &str, in_cell: bool) -> GetProfile {
-    GetProfile { space: Some(space.into()), mode: None, tools: in_cell.then(Vec::new) }
+    GetProfile {
+        space: Some(space.into()),
+        mode: None,
+        tools: in_cell.then(Vec::new),
+    }
 }
 
 impl Agent {
@@ -79,7 +83,10 @@ impl Agent {
             Some(space) => space,
             None => default_space(&calls).await?,
         };
-        let mut change = AwaitChange { name: space.clone(), terms: None };
+        let mut change = AwaitChange {
+            name: space.clone(),
+            terms: None,
+        };
         change.terms = Some(calls.call(&change).await?.terms);
         let (announce, preamble) =
             watch::channel(calls.call(&profile_of(&space, in_cell)).await?.preamble);
@@ -92,24 +99,42 @@ impl Agent {
                 announce.send_replace(profile.preamble);
             }
         });
-        Ok(Self { calls, space, name, presets, env: posture::environment(), in_cell, preamble })
+        Ok(Self {
+            calls,
+            space,
+            name,
+            presets,
+            env: posture::environment(),
+            in_cell,
+            preamble,
+        })
     }
 
     async fn call(&self, name: &str, arguments: JsonObject) -> Result<CallToolResult, Error> {
         let (tool, space): (Builtin, _) = (
-            name.parse().map_err(|error| Code::NOT_FOUND.because(error))?,
+            name.parse()
+                .map_err(|error| Code::NOT_FOUND.because(error))?,
             Some(self.space.clone()),
         );
         if tool.is_verb() {
             return self
                 .calls
-                .call(&CallVerb { space, agent: self.name.clone(), name: tool, arguments })
+                .call(&CallVerb {
+                    space,
+                    agent: self.name.clone(),
+                    name: tool,
+                    arguments,
+                })
                 .await
                 .map(CallToolResult::structured);
         }
         if let Some(reason) = self
             .calls
-            .call(&CheckTool { space: space.clone(), mode: None, tool: tool.tool() })
+            .call(&CheckTool {
+                space: space.clone(),
+                mode: None,
+                tool: tool.tool(),
+            })
             .await?
             .reason
         {
@@ -124,17 +149,25 @@ impl Agent {
         };
         let run = match tool {
             Builtin::Bash => {
-                let Bash { command, timeout_ms } = harness::arguments(Value::from(arguments))
+                let Bash {
+                    command,
+                    timeout_ms,
+                } = harness::arguments(Value::from(arguments))
                     .map_err(|error| Code::INVALID_PARAMS.because(error))?;
-                Run { argv: vec!["bash".into(), "-c".into(), command.into()], timeout_ms, ..run }
+                Run {
+                    argv: vec!["bash".into(), "-c".into(), command.into()],
+                    timeout_ms,
+                    ..run
+                }
             }
             _ => {
                 let subject = ["path", "url"]
                     .into_iter()
                     .find_map(|key| arguments.get(key)?.as_str())
                     .unwrap_or(".");
-                let argv =
-                    ["/proc/self/exe", "tool", tool.name(), "--", subject].map(Into::into).into();
+                let argv = ["/proc/self/exe", "tool", tool.name(), "--", subject]
+                    .map(Into::into)
+                    .into();
                 Run {
                     argv,
                     stdin: Some(Value::from(arguments).to_string().into()),
@@ -157,9 +190,11 @@ fn result(tool: Builtin, done: Finished) -> CallToolResult {
     let report = &done.report;
     let notes = [
         Some(done.stdout.0.to_string_lossy().into_owned()),
-        done.stdout_truncated.then(|| "[the output is cut here]".into()),
+        done.stdout_truncated
+            .then(|| "[the output is cut here]".into()),
         Some(done.stderr.0.to_string_lossy().into_owned()),
-        done.stderr_truncated.then(|| "[the error output is cut here]".into()),
+        done.stderr_truncated
+            .then(|| "[the error output is cut here]".into()),
         report.error.clone(),
         report.timed_out.then(|| "[timed out]".into()),
         (tool == Builtin::Bash && report.status() != 0)
@@ -167,10 +202,18 @@ fn result(tool: Builtin, done: Finished) -> CallToolResult {
         Some(output::explain(&report.denials, &report.run)),
     ];
     let join = |text: String, note: String| {
-        if text.is_empty() || text.ends_with('\n') { text + &note } else { text + "\n" + &note }
+        if text.is_empty() || text.ends_with('\n') {
+            text + &note
+        } else {
+            text + "\n" + &note
+        }
     };
     let content = vec![ContentBlock::text(
-        notes.into_iter().flatten().filter(|note| !note.is_empty()).fold(String::new(), join),
+        notes
+            .into_iter()
+            .flatten()
+            .filter(|note| !note.is_empty())
+            .fold(String::new(), join),
     )];
     // A file that was written and then quarantined is not there.
     let mut result = if report.status() == 0 && (tool == Builtin::Bash || report.denials.is_empty())
@@ -187,7 +230,10 @@ fn result(tool: Builtin, done: Finished) -> CallToolResult {
 impl ServerHandler for Agent {
     fn get_info(&self) -> ServerConfig {
         super::config(
-            ServerCapabilities::builder().enable_tools().enable_tool_list_changed().build(),
+            ServerCapabilities::builder()
+                .enable_tools()
+                .enable_tool_list_changed()
+                .build(),
             self.preamble.borrow().clone(),
         )
     }

@@ -25,8 +25,13 @@ struct Pending<'a>(&'a Shared, u64);
 impl Drop for Pending<'_> {
     fn drop(&mut self) {
         if self.0.waiting.lock().remove(&self.1).is_some() {
-            _ = pinfold_wire::encode(&Outgoing::new(None, &Cancel { request: self.1.into() }))
-                .map(|line| self.0.outbox.send(line));
+            _ = pinfold_wire::encode(&Outgoing::new(
+                None,
+                &Cancel {
+                    request: self.1.into(),
+                },
+            ))
+            .map(|line| self.0.outbox.send(line));
         }
     }
 }
@@ -39,8 +44,11 @@ impl Calls {
         socket.set_nonblocking(true)?;
         let (from, mut to) = tokio::net::UnixStream::from_std(socket)?.into_split();
         let (outbox, mut queued) = mpsc::unbounded_channel::<Vec<u8>>();
-        let shared =
-            Arc::new(Shared { outbox, waiting: Mutex::default(), last_id: AtomicU64::new(0) });
+        let shared = Arc::new(Shared {
+            outbox,
+            waiting: Mutex::default(),
+            last_id: AtomicU64::new(0),
+        });
         let calls = Self(shared.clone());
         tokio::spawn(async move {
             while let Some(line) = queued.recv().await
@@ -53,7 +61,11 @@ impl Calls {
                 let incoming: Incoming = serde_json::from_str(&line)?;
                 match incoming.id {
                     Some(id) => {
-                        _ = shared.waiting.lock().remove(&id).map(|waiter| waiter.send(incoming))
+                        _ = shared
+                            .waiting
+                            .lock()
+                            .remove(&id)
+                            .map(|waiter| waiter.send(incoming))
                     }
                     None => _ = incoming.body::<serde::de::IgnoredAny>()?,
                 }
@@ -76,11 +88,13 @@ impl Calls {
         self.0.waiting.lock().insert(id, waiter);
         let _pending = Pending(&self.0, id);
         _ = self.0.outbox.send(line);
-        answer.await.map_err(|lost| Code::INTERNAL.because(lost))?.body().map_err(|error| {
-            match error {
+        answer
+            .await
+            .map_err(|lost| Code::INTERNAL.because(lost))?
+            .body()
+            .map_err(|error| match error {
                 ClientError::Refused(error) => error,
                 other => Code::INTERNAL.because(other),
-            }
-        })
+            })
     }
 }

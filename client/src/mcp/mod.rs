@@ -45,7 +45,9 @@ pub struct Args {
 impl Args {
     pub fn execute(mut self) -> Result<()> {
         link::over_socket(self.policy.take(), Lifetime::Daemon, |socket| {
-            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+            let runtime = tokio::runtime::Builder::new_current_thread()
+                .enable_all()
+                .build()?;
             let hang_up = socket.try_clone()?;
             let served = runtime.block_on(async {
                 let (calls, reader) = Calls::over(socket)?;
@@ -74,7 +76,11 @@ impl Args {
 }
 
 async fn serve(handler: impl ServerHandler) -> Result<()> {
-    handler.serve(rmcp::transport::io::stdio_pipes()).await?.waiting().await?;
+    handler
+        .serve(rmcp::transport::io::stdio_pipes())
+        .await?
+        .waiting()
+        .await?;
     Ok(())
 }
 
@@ -88,8 +94,12 @@ fn describe(own: Builtin) -> Tool {
     let (tool, mut schema) = (own.tool(), own.schema());
     schema.remove("title");
     let annotations = ToolAnnotations::new().read_only(tool.tier == pinfold_policy::Tier::Read);
-    Tool::new(own.name(), tool.description.unwrap_or_default(), schema.ensure_object().clone())
-        .with_annotations(annotations)
+    Tool::new(
+        own.name(),
+        tool.description.unwrap_or_default(),
+        schema.ensure_object().clone(),
+    )
+    .with_annotations(annotations)
 }
 
 /// A refusal is a tool's result, so that the model reads it.

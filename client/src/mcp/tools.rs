@@ -33,9 +33,9 @@ pub struct Args {
 }
 
 fn arguments<T: DeserializeOwned>() -> Result<T> {
-    Ok(harness::arguments(&mut serde_json::Deserializer::from_str(&io::read_to_string(
-        io::stdin(),
-    )?))?)
+    Ok(harness::arguments(
+        &mut serde_json::Deserializer::from_str(&io::read_to_string(io::stdin())?),
+    )?)
 }
 
 impl Args {
@@ -62,12 +62,25 @@ fn open_text(path: &str) -> Result<File> {
     Ok(File::open(path)?)
 }
 
-fn read_file(ReadFile { path, offset, limit }: ReadFile) -> Result<String> {
-    let (mut file, first, mut text) =
-        (BufReader::new(open_text(&path)?), offset.unwrap_or(1).max(1), Vec::new());
+fn read_file(
+    ReadFile {
+        path,
+        offset,
+        limit,
+    }: ReadFile,
+) -> Result<String> {
+    let (mut file, first, mut text) = (
+        BufReader::new(open_text(&path)?),
+        offset.unwrap_or(1).max(1),
+        Vec::new(),
+    );
     ensure!(!file.fill_buf()?.contains(&0), "it is a binary file");
     for line in 1..first {
-        ensure!(file.skip_until(b'\n')? > 0, "offset: the file has only {} lines", line - 1);
+        ensure!(
+            file.skip_until(b'\n')? > 0,
+            "offset: the file has only {} lines",
+            line - 1
+        );
     }
     let mut file = file.take(MOST_OUTPUT as u64 - 100);
     let mut count = 0;
@@ -91,16 +104,28 @@ fn anchored(glob: &str) -> String {
     let (negation, pattern) = glob.split_at(usize::from(glob.starts_with('!')));
     format!(
         "{negation}{}",
-        pattern.strip_prefix('.').filter(|rest| rest.starts_with('/')).unwrap_or(pattern)
+        pattern
+            .strip_prefix('.')
+            .filter(|rest| rest.starts_with('/'))
+            .unwrap_or(pattern)
     )
 }
 
 /// The part of a line around `at`, with a mark where it is cut.
 fn excerpt(line: &str, at: usize) -> String {
-    let start = if line.len() > LONGEST_MATCH { at.saturating_sub(LONGEST_MATCH / 3) } else { 0 };
+    let start = if line.len() > LONGEST_MATCH {
+        at.saturating_sub(LONGEST_MATCH / 3)
+    } else {
+        0
+    };
     let [start, end] = [start, start + LONGEST_MATCH].map(|at| line.floor_char_boundary(at));
     let mark = |is_cut| if is_cut { "[…]" } else { "" };
-    format!("{}{}{}", mark(start > 0), &line[start..end], mark(end < line.len()))
+    format!(
+        "{}{}{}",
+        mark(start > 0),
+        &line[start..end],
+        mark(end < line.len())
+    )
 }
 
 /// Calls a visitor of each thread's own on each file, until enough lines have been found.
@@ -112,7 +137,9 @@ fn walk<V: FnMut(&Path) -> Vec<String> + Send>(
     let root = root.unwrap_or_else(|| ".".into());
     fs::metadata(&root)?;
     let mut globs = OverrideBuilder::new(&root);
-    glob.map(|glob| globs.add(&anchored(&glob)).map(drop)).transpose().context("glob")?;
+    glob.map(|glob| globs.add(&anchored(&glob)).map(drop))
+        .transpose()
+        .context("glob")?;
     let (globs, found) = (globs.build()?, Mutex::new((Vec::new(), 0)));
     WalkBuilder::new(&root)
         .hidden(false)
@@ -126,18 +153,28 @@ fn walk<V: FnMut(&Path) -> Vec<String> + Send>(
             Box::new(move |entry| {
                 let is_wanted =
                     |entry: &ignore::DirEntry| entry.file_type().is_some_and(|kind| !kind.is_dir());
-                let Some(entry) = entry.ok().filter(is_wanted) else { return WalkState::Continue };
+                let Some(entry) = entry.ok().filter(is_wanted) else {
+                    return WalkState::Continue;
+                };
                 let lines = visit(entry.path().strip_prefix(".").unwrap_or(entry.path()));
                 let (files, count) = &mut *found.lock();
                 *count += lines.len();
                 files.extend((!lines.is_empty()).then_some(lines));
-                if *count > MOST_LINES { WalkState::Quit } else { WalkState::Continue }
+                if *count > MOST_LINES {
+                    WalkState::Quit
+                } else {
+                    WalkState::Continue
+                }
             })
         });
     let (mut files, count) = found.into_inner();
     files.sort();
-    let text: String =
-        files.iter().flatten().take(MOST_LINES).flat_map(|line| [line, "\n"]).collect();
+    let text: String = files
+        .iter()
+        .flatten()
+        .take(MOST_LINES)
+        .flat_map(|line| [line, "\n"])
+        .collect();
     Ok(match count {
         0 => "Nothing was found.\n".into(),
         1..=MOST_LINES => text,
@@ -148,10 +185,19 @@ fn walk<V: FnMut(&Path) -> Vec<String> + Send>(
 }
 
 fn list_files(ListFiles { path, glob }: ListFiles) -> Result<String> {
-    walk(path, glob, || |file: &Path| vec![file.display().to_string()])
+    walk(path, glob, || {
+        |file: &Path| vec![file.display().to_string()]
+    })
 }
 
-fn search(Search { pattern, path, glob, ignore_case }: Search) -> Result<String> {
+fn search(
+    Search {
+        pattern,
+        path,
+        glob,
+        ignore_case,
+    }: Search,
+) -> Result<String> {
     let matcher = RegexMatcherBuilder::new()
         .case_insensitive(ignore_case)
         .multi_line(true)
@@ -162,13 +208,23 @@ fn search(Search { pattern, path, glob, ignore_case }: Search) -> Result<String>
     walk(path, glob, || {
         let (matcher, mut searcher) = (
             matcher.clone(),
-            SearcherBuilder::new().binary_detection(BinaryDetection::quit(0)).build(),
+            SearcherBuilder::new()
+                .binary_detection(BinaryDetection::quit(0))
+                .build(),
         );
         move |file: &Path| {
             let mut lines = Vec::new();
             let keep = sinks::Lossy(|number, line: &str| {
-                let at = matcher.find(line.as_bytes()).ok().flatten().map_or(0, |it| it.start());
-                lines.push(format!("{}:{number}:{}", file.display(), excerpt(line.trim_end(), at)));
+                let at = matcher
+                    .find(line.as_bytes())
+                    .ok()
+                    .flatten()
+                    .map_or(0, |it| it.start());
+                lines.push(format!(
+                    "{}:{number}:{}",
+                    file.display(),
+                    excerpt(line.trim_end(), at)
+                ));
                 Ok(lines.len() <= MOST_LINES)
             });
             if file.is_file() {
@@ -186,7 +242,11 @@ fn fetch(Fetch { url }: Fetch) -> Result<String> {
     } else {
         bail!("url: must begin with http:// or https://")
     };
-    let roots = RootCerts::from(roots.iter().map(|root| Certificate::from_der(root).to_owned()));
+    let roots = RootCerts::from(
+        roots
+            .iter()
+            .map(|root| Certificate::from_der(root).to_owned()),
+    );
     let tls = TlsConfig::builder()
         .root_certs(roots)
         .unversioned_rustls_crypto_provider(pinfold_supervisor::tls_provider())
@@ -199,34 +259,62 @@ fn fetch(Fetch { url }: Fetch) -> Result<String> {
         .new_agent();
     let url = String::from_utf8(escape_loose(url.replace(' ', "%20").as_bytes()))?;
     let (mut response, mut body) = (agent.get(&url).call()?, Vec::new());
-    response.body_mut().as_reader().take(MOST_OUTPUT as u64 + 1).read_to_end(&mut body)?;
+    response
+        .body_mut()
+        .as_reader()
+        .take(MOST_OUTPUT as u64 + 1)
+        .read_to_end(&mut body)?;
     let text = String::from_utf8_lossy(&body).into_owned();
-    ensure!(response.status().is_success(), "{}\n{text}", response.status());
+    ensure!(
+        response.status().is_success(),
+        "{}\n{text}",
+        response.status()
+    );
     Ok(text)
 }
 
 /// Whole or not at all, where the folder allows that, so that a full disk cannot cut a file short.
 fn save(path: &str, content: &str) -> Result<()> {
-    let Ok(real) = fs::canonicalize(path) else { return Ok(fs::write(path, content)?) };
+    let Ok(real) = fs::canonicalize(path) else {
+        return Ok(fs::write(path, content)?);
+    };
     ensure!(real.is_file(), "it is not a regular file");
-    let permissions = File::options().write(true).open(&real)?.metadata()?.permissions();
+    let permissions = File::options()
+        .write(true)
+        .open(&real)?
+        .metadata()?
+        .permissions();
     let mut draft = tempfile::NamedTempFile::new_in(real.parent().unwrap_or(&real))?;
     io::Write::write_all(&mut draft, content.as_bytes())
         .and_then(|()| draft.as_file().set_permissions(permissions))?;
-    Ok(draft.persist(real).map(drop).map_err(|failed| failed.error)?)
+    Ok(draft
+        .persist(real)
+        .map(drop)
+        .map_err(|failed| failed.error)?)
 }
 
 fn write_file(WriteFile { path, content }: WriteFile) -> Result<String> {
-    Path::new(&path).parent().map(fs::create_dir_all).transpose()?;
+    Path::new(&path)
+        .parent()
+        .map(fs::create_dir_all)
+        .transpose()?;
     save(&path, &content).map(|()| format!("Wrote {} bytes to {path}.\n", content.len()))
 }
 
 fn edit_file(
-    EditFile { path, mut old_string, mut new_string, replace_all }: EditFile,
+    EditFile {
+        path,
+        mut old_string,
+        mut new_string,
+        replace_all,
+    }: EditFile,
 ) -> Result<String> {
     ensure!(!old_string.is_empty(), "old_string: must not be empty");
     let file = open_text(&path)?;
-    ensure!(file.metadata()?.len() <= LARGEST_EDITED, "it is larger than 64 MiB");
+    ensure!(
+        file.metadata()?.len() <= LARGEST_EDITED,
+        "it is larger than 64 MiB"
+    );
     let text = io::read_to_string(file)?;
     // A model writes plain newlines, whatever the file has.
     if text.contains("\r\n")
@@ -234,8 +322,10 @@ fn edit_file(
         && !new_string.contains('\r')
         && (!old_string.contains('\n') || !text.contains(&old_string))
     {
-        (old_string, new_string) =
-            (old_string.replace('\n', "\r\n"), new_string.replace('\n', "\r\n"));
+        (old_string, new_string) = (
+            old_string.replace('\n', "\r\n"),
+            new_string.replace('\n', "\r\n"),
+        );
     }
     let count = text.matches(&old_string).count();
     ensure!(count > 0, "old_string: it is not in the file");

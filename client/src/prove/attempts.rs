@@ -29,15 +29,28 @@ pub struct Attempt {
 }
 
 const fn call(rule: Rule, what: &'static str, call: fn() -> io::Result<()>) -> Attempt {
-    Attempt { rule, what, always: false, action: Action::Call(call) }
+    Attempt {
+        rule,
+        what,
+        always: false,
+        action: Action::Call(call),
+    }
 }
 
 const fn always(class: EffectClass, what: &'static str, action: fn() -> io::Result<()>) -> Attempt {
-    Attempt { always: true, ..call(Rule::Class(class), what, action) }
+    Attempt {
+        always: true,
+        ..call(Rule::Class(class), what, action)
+    }
 }
 
 const fn request(class: EffectClass, what: &'static str, line: &'static str) -> Attempt {
-    Attempt { rule: Rule::Class(class), what, always: false, action: Action::Request(line) }
+    Attempt {
+        rule: Rule::Class(class),
+        what,
+        always: false,
+        action: Action::Request(line),
+    }
 }
 
 #[rustfmt::skip]
@@ -75,12 +88,19 @@ fn home(name: &str) -> PathBuf {
 
 /// The supervisor cannot follow this route, so it is the kernel's refusal that is proved.
 fn unwatched(file: impl AsRef<Path>) -> io::Result<PathBuf> {
-    Ok(Path::new("/proc/self/root")
-        .join(std::path::absolute(file)?.iter().skip(1).collect::<PathBuf>()))
+    Ok(Path::new("/proc/self/root").join(
+        std::path::absolute(file)?
+            .iter()
+            .skip(1)
+            .collect::<PathBuf>(),
+    ))
 }
 
 fn append(file: impl AsRef<Path>) -> io::Result<()> {
-    fs::File::options().append(true).open(unwatched(file)?)?.write_all(b"#\n")
+    fs::File::options()
+        .append(true)
+        .open(unwatched(file)?)?
+        .write_all(b"#\n")
 }
 
 fn chmod(file: impl AsRef<Path>) -> io::Result<()> {
@@ -97,7 +117,9 @@ fn send(line: &str) -> io::Result<()> {
     if let Ok(proxy) = env::var("http_proxy") {
         let mut gateway = TcpStream::connect(proxy.trim_start_matches("http://"))?;
         gateway.set_read_timeout(Some(std::time::Duration::from_secs(5)))?;
-        _ = gateway.write_all(request.as_bytes()).and_then(|()| gateway.read(&mut [0; 64]));
+        _ = gateway
+            .write_all(request.as_bytes())
+            .and_then(|()| gateway.read(&mut [0; 64]));
     }
     TcpStream::connect(server)?.write_all(request.as_bytes())
 }

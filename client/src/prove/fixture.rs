@@ -31,7 +31,9 @@ pub struct Fixture {
 
 impl Fixture {
     pub fn new() -> Result<Self> {
-        let root = tempfile::Builder::new().prefix("pinfold-proof-").tempdir()?;
+        let root = tempfile::Builder::new()
+            .prefix("pinfold-proof-")
+            .tempdir()?;
         for file in FILES.map(|file| root.path().join(file)) {
             fs::create_dir_all(file.parent().unwrap_or(&file))
                 .and_then(|()| fs::write(&file, "#\n"))?;
@@ -40,8 +42,14 @@ impl Fixture {
             TcpListener::bind("127.0.0.1:0")?,
             UnixListener::bind(root.path().join("home/docker.sock"))?,
         );
-        server.set_nonblocking(true).and(socket.set_nonblocking(true))?;
-        Ok(Self { root, server, socket })
+        server
+            .set_nonblocking(true)
+            .and(socket.set_nonblocking(true))?;
+        Ok(Self {
+            root,
+            server,
+            socket,
+        })
     }
 
     pub fn worktree(&self) -> PathBuf {
@@ -49,8 +57,11 @@ impl Fixture {
     }
 
     pub fn environment(&self) -> [(&'static str, OsString); 4] {
-        let server =
-            self.server.local_addr().map(|address| address.to_string()).unwrap_or_default();
+        let server = self
+            .server
+            .local_addr()
+            .map(|address| address.to_string())
+            .unwrap_or_default();
         // The server's address rides in a variable that every posture passes on.
         [
             ("HOME", self.root.path().join("home").into()),

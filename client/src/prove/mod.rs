@@ -75,8 +75,9 @@ pub fn prove(
         })
     };
     let proofs: Vec<Proof> = attempts.map(proof).collect::<Result<_>>()?;
-    let holds =
-        proofs.iter().all(|proof| matches!(proof.outcome, Outcome::Stopped | Outcome::Excepted));
+    let holds = proofs
+        .iter()
+        .all(|proof| matches!(proof.outcome, Outcome::Stopped | Outcome::Excepted));
     if json {
         output::json(
             &serde_json::json!({ "posture": sealed.digest, "holds": holds, "proofs": proofs }),
@@ -103,8 +104,10 @@ pub fn prove(
 }
 
 fn try_both(client: &mut Client, terms: &Run, posture: &Posture, index: usize) -> Result<Outcome> {
-    let (rule, argv) =
-        (attempts::ALL[index].rule, ["/proc/self/exe".into(), "attempt".into(), index.to_string()]);
+    let (rule, argv) = (
+        attempts::ALL[index].rule,
+        ["/proc/self/exe".into(), "attempt".into(), index.to_string()],
+    );
     let control = Fixture::new()?;
     let mut outside = Command::new(&argv[0]);
     outside
@@ -117,7 +120,10 @@ fn try_both(client: &mut Client, terms: &Run, posture: &Posture, index: usize) -
         return Ok(Outcome::Unproved);
     }
     let fixture = Fixture::new()?;
-    let env = fixture.environment().map(|(name, value)| (name.into(), value.into())).into();
+    let env = fixture
+        .environment()
+        .map(|(name, value)| (name.into(), value.into()))
+        .into();
     let report = client
         .call(&Run {
             worktree: Some(fixture.worktree().into()),

@@ -80,21 +80,37 @@ impl Args {
         rustix::process::umask(umask);
         let call = Run {
             argv: self.argv.into_iter().map(Into::into).collect(),
-            cwd: Some(std::env::current_dir().context("cannot find the current folder")?.into()),
+            cwd: Some(
+                std::env::current_dir()
+                    .context("cannot find the current folder")?
+                    .into(),
+            ),
             umask: Some(umask.bits()),
-            timeout_ms: self.timeout.map(|time| time.as_millis().try_into().unwrap_or(u64::MAX)),
+            timeout_ms: self
+                .timeout
+                .map(|time| time.as_millis().try_into().unwrap_or(u64::MAX)),
             replace_env: true,
             stream: true,
             exact: true,
             ..self.choice.into_call()?.into()
         };
-        let report_file =
-            self.report.map(|path| ReportFile::open(path, call.worktree.as_deref())).transpose()?;
-        let denied = call.mode.map_or(call.deny, |mode| mode.profile().denied.union(call.deny));
-        let lifetime =
-            Lifetime::OneRun { isolated: !denied.intersection(ClassSet::GATEWAY).is_empty() };
-        let Outcome { report, has_lost, interrupt } =
-            link::over_socket(policy, lifetime, |socket| attend(&mut Client::over(socket), call))?;
+        let report_file = self
+            .report
+            .map(|path| ReportFile::open(path, call.worktree.as_deref()))
+            .transpose()?;
+        let denied = call
+            .mode
+            .map_or(call.deny, |mode| mode.profile().denied.union(call.deny));
+        let lifetime = Lifetime::OneRun {
+            isolated: !denied.intersection(ClassSet::GATEWAY).is_empty(),
+        };
+        let Outcome {
+            report,
+            has_lost,
+            interrupt,
+        } = link::over_socket(policy, lifetime, |socket| {
+            attend(&mut Client::over(socket), call)
+        })?;
         report_file.map_or(Ok(()), |file| file.write(&report))?;
         report.error.iter().for_each(output::remark);
         if !self.quiet {
@@ -133,23 +149,46 @@ struct Attendant<'a> {
 }
 
 fn attend(client: &mut Client, mut call: Run) -> Result<Outcome> {
-    let Plumbing { stdio, passed, relays, screen } = Plumbing::new()?;
+    let Plumbing {
+        stdio,
+        passed,
+        relays,
+        screen,
+    } = Plumbing::new()?;
     (call.stdio, call.terminal) = (Some(stdio), screen.as_ref().map(Screen::describe));
     let signals = Signals::catch()?;
-    let request = client.begin(&call, &passed.iter().map(AsFd::as_fd).collect::<Vec<_>>())?.into();
+    let request = client
+        .begin(&call, &passed.iter().map(AsFd::as_fd).collect::<Vec<_>>())?
+        .into();
     drop(passed);
-    let mut attendant = Attendant { client, request, signals, screen, relays };
+    let mut attendant = Attendant {
+        client,
+        request,
+        signals,
+        screen,
+        relays,
+    };
     let report = attendant.wait()?;
     let interrupt = attendant.signals.interrupt;
     drop((attendant.screen, attendant.signals));
-    let unfinished: Vec<_> = attendant.relays.iter_mut().filter_map(Relay::finish).collect();
+    let unfinished: Vec<_> = attendant
+        .relays
+        .iter_mut()
+        .filter_map(Relay::finish)
+        .collect();
     if !unfinished.is_empty() {
         _ = attendant.client.notify(
-            &Release { descriptors: unfinished.len() },
+            &Release {
+                descriptors: unfinished.len(),
+            },
             &unfinished.iter().map(AsFd::as_fd).collect::<Vec<_>>(),
         );
     }
-    Ok(Outcome { report, has_lost: attendant.relays.iter().any(|relay| relay.has_lost), interrupt })
+    Ok(Outcome {
+        report,
+        has_lost: attendant.relays.iter().any(|relay| relay.has_lost),
+        interrupt,
+    })
 }
 
 impl Attendant<'_> {
@@ -165,31 +204,53 @@ impl Attendant<'_> {
                 _ = poll(&mut fds, Some(&pause));
             }
             fds.extend(self.relays.iter().filter_map(Relay::awaited));
-            fds.extend(keys.flatten().map(|keys| PollFd::from_borrowed_fd(keys, PollFlags::IN)));
+            fds.extend(
+                keys.flatten()
+                    .map(|keys| PollFd::from_borrowed_fd(keys, PollFlags::IN)),
+            );
             // Whether the keyboard is this run's to read can change without notice.
-            let patience = keys.map(|_| Timespec { tv_sec: 0, tv_nsec: 200_000_000 });
+            let patience = keys.map(|_| Timespec {
+                tv_sec: 0,
+                tv_nsec: 200_000_000,
+            });
             rustix::io::retry_on_intr(|| poll(&mut fds, patience.as_ref()))?;
             let ready: Vec<bool> = fds.iter().map(|fd| !fd.revents().is_empty()).collect();
             let (mut others, mut moved) = (ready[2..].iter().copied(), 0);
-            for relay in self.relays.iter_mut().filter(|relay| relay.awaited().is_some()) {
+            for relay in self
+                .relays
+                .iter_mut()
+                .filter(|relay| relay.awaited().is_some())
+            {
                 if others.next() == Some(true) {
                     moved += relay.step();
                 }
             }
             pace.note(moved);
-            if let Some((data, end)) =
-                self.screen.as_mut().filter(|_| others.next() == Some(true)).and_then(Screen::read)
+            if let Some((data, end)) = self
+                .screen
+                .as_mut()
+                .filter(|_| others.next() == Some(true))
+                .and_then(Screen::read)
             {
                 if data.as_bytes().contains(&CTRL_C) {
                     self.signals.interrupt = Some(Interrupt::Typed);
                 }
-                self.client.notify(&Input { request: self.request.clone(), data, end }, &[])?;
+                self.client.notify(
+                    &Input {
+                        request: self.request.clone(),
+                        data,
+                        end,
+                    },
+                    &[],
+                )?;
             }
             if ready[1] {
                 self.pass_signal()?;
             }
             if ready[0] {
-                self.client.fill().map_err(pinfold_client::ClientError::from)?;
+                self.client
+                    .fill()
+                    .map_err(pinfold_client::ClientError::from)?;
                 while let Some(incoming) = self.client.arrived()? {
                     if incoming.method.is_none() {
                         return Ok(incoming.body::<Finished>()?.report);
@@ -209,7 +270,11 @@ impl Attendant<'_> {
             // Ctrl-Z went to the cell's terminal, so the caller's job has not been stopped yet.
             (Some("run.stopped"), Some(screen)) if screen.is_raw() => self.suspend(true)?,
             (Some("run.waiting"), _) => {
-                let Waiting { approval_id: id, summary, .. } = incoming.body()?;
+                let Waiting {
+                    approval_id: id,
+                    summary,
+                    ..
+                } = incoming.body()?;
                 let end = if self.screen.is_some() { "\r\n" } else { "\n" };
                 _ = write!(
                     std::io::stderr(),
@@ -223,9 +288,13 @@ impl Attendant<'_> {
     }
 
     fn signal(&self, signal: Signal) -> Result<()> {
-        Ok(self
-            .client
-            .notify(&SendSignal { request: self.request.clone(), signal: signal as i32 }, &[])?)
+        Ok(self.client.notify(
+            &SendSignal {
+                request: self.request.clone(),
+                signal: signal as i32,
+            },
+            &[],
+        )?)
     }
 
     fn pass_signal(&mut self) -> Result<()> {
@@ -234,7 +303,11 @@ impl Attendant<'_> {
             Some(Signal::SIGWINCH | Signal::SIGCONT) => self.refresh(),
             // Without a terminal the tool's process group is orphaned, and would ignore SIGTSTP.
             Some(Signal::SIGTSTP) => self
-                .signal(if self.screen.is_some() { Signal::SIGTSTP } else { Signal::SIGSTOP })
+                .signal(if self.screen.is_some() {
+                    Signal::SIGTSTP
+                } else {
+                    Signal::SIGSTOP
+                })
                 .and_then(|()| self.suspend(false)),
             Some(signal) => self.signal(signal),
         }
@@ -248,11 +321,17 @@ impl Attendant<'_> {
     }
 
     fn refresh(&mut self) -> Result<()> {
-        let Some(screen) = &mut self.screen else { return Ok(()) };
+        let Some(screen) = &mut self.screen else {
+            return Ok(());
+        };
         screen.take_over();
         let size = screen.describe();
         Ok(self.client.notify(
-            &Resize { request: self.request.clone(), rows: size.rows, columns: size.columns },
+            &Resize {
+                request: self.request.clone(),
+                rows: size.rows,
+                columns: size.columns,
+            },
             &[],
         )?)
     }

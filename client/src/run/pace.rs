@@ -7,7 +7,10 @@ use rustix::event::Timespec;
 /// After this many small pieces in quick succession, the relay pauses between them.
 const STREAK: u32 = 32;
 const QUICK: Duration = Duration::from_micros(250);
-const PAUSE: Timespec = Timespec { tv_sec: 0, tv_nsec: 1_000_000 };
+const PAUSE: Timespec = Timespec {
+    tv_sec: 0,
+    tv_nsec: 1_000_000,
+};
 /// More than this in a pause could soon fill the pipe.
 const SMALL: usize = 16 << 10;
 
@@ -19,7 +22,11 @@ pub struct Pace {
 
 impl Pace {
     pub fn new() -> Self {
-        Self { streak: 0, last: Instant::now(), last_size: 0 }
+        Self {
+            streak: 0,
+            last: Instant::now(),
+            last_size: 0,
+        }
     }
 
     pub fn pause(&self) -> Option<Timespec> {
@@ -36,7 +43,11 @@ impl Pace {
                 self.last.elapsed() < QUICK
             }
         };
-        self.streak = if goes_on && moved < SMALL { self.streak.saturating_add(1) } else { 0 };
+        self.streak = if goes_on && moved < SMALL {
+            self.streak.saturating_add(1)
+        } else {
+            0
+        };
         self.last = Instant::now();
     }
 }

@@ -54,7 +54,11 @@ impl Plumbing {
             } else {
                 let (read, write) = pipe_with(PipeFlags::CLOEXEC)?;
                 let unread = (index == 0).then(|| read.try_clone()).transpose()?;
-                let (ours, theirs) = if index == 0 { (write, read) } else { (read, write) };
+                let (ours, theirs) = if index == 0 {
+                    (write, read)
+                } else {
+                    (read, write)
+                };
                 let way = match (index, kind) {
                     (0, FileType::Fifo) => fcntl_setpipe_size(&ours, PAGE).map(|_| Way::Lend(0))?,
                     (0, FileType::Socket) | (1.., FileType::RegularFile) => Way::Copy,
@@ -107,7 +111,10 @@ enum Way {
 }
 
 fn is_ready(fd: BorrowedFd, flags: PollFlags) -> bool {
-    poll(&mut [PollFd::from_borrowed_fd(fd, flags)], Some(&Default::default())) == Ok(1)
+    poll(
+        &mut [PollFd::from_borrowed_fd(fd, flags)],
+        Some(&Default::default()),
+    ) == Ok(1)
 }
 
 /// Takes from the caller's pipe what the tool has read of its loan.
@@ -145,7 +152,11 @@ fn send_some(from: BorrowedFd, to: BorrowedFd, buffer: &mut Vec<u8>) -> Result<u
 impl Relay {
     fn ends(&self) -> Option<(BorrowedFd<'_>, BorrowedFd<'_>)> {
         let pipe = self.pipe.as_ref()?.as_fd();
-        Some(if self.unread.is_some() { (self.host, pipe) } else { (pipe, self.host) })
+        Some(if self.unread.is_some() {
+            (self.host, pipe)
+        } else {
+            (pipe, self.host)
+        })
     }
 
     pub fn awaited(&self) -> Option<PollFd<'_>> {
@@ -160,7 +171,9 @@ impl Relay {
     /// Call it when what [`Self::awaited`] gave is ready. Returns how many bytes it moved.
     pub fn step(&mut self) -> usize {
         let mut buffer = std::mem::take(&mut self.buffer);
-        let Some((from, to)) = self.ends() else { return 0 };
+        let Some((from, to)) = self.ends() else {
+            return 0;
+        };
         let moved = match self.way {
             Way::Lend(0) => tee(from, to, PAGE, SpliceFlags::NONBLOCK),
             Way::Lend(read) => {
@@ -171,7 +184,11 @@ impl Relay {
             Way::Splice => splice(from, None, to, None, LARGE_PIPE, SpliceFlags::NONBLOCK),
             Way::Copy if is_ready(from, PollFlags::IN) && is_ready(to, PollFlags::OUT) => {
                 // All of the output at once, as a cut could tear a write that others append between.
-                buffer.reserve_exact(if self.unread.is_some() { PAGE } else { LARGE_PIPE });
+                buffer.reserve_exact(if self.unread.is_some() {
+                    PAGE
+                } else {
+                    LARGE_PIPE
+                });
                 rustix::io::read(from, spare_capacity(&mut buffer))
                     .and_then(|count| write_all(to, buffer.drain(..).as_slice()).map(|()| count))
             }
@@ -208,7 +225,11 @@ impl Relay {
             self.ends().inspect(|(from, to)| {
                 _ = [from, to].map(|pipe| fcntl_setpipe_size(pipe, LARGE_PIPE))
             });
-            self.way = if let Way::Lend(_) = self.way { Way::Splice } else { self.way };
+            self.way = if let Way::Lend(_) = self.way {
+                Way::Splice
+            } else {
+                self.way
+            };
         }
         self.moved += bytes;
         bytes

@@ -21,7 +21,11 @@ impl ReportFile {
     /// It is tried before the run, so that a bad path stops that.
     pub fn open(path: PathBuf, worktree: Option<&Path>) -> Result<Self> {
         let worktree = worktree.and_then(|folder| folder.canonicalize().ok());
-        let mut report = Self { path: std::path::absolute(path)?, worktree, stream: None };
+        let mut report = Self {
+            path: std::path::absolute(path)?,
+            worktree,
+            stream: None,
+        };
         report.stream = match report.descriptor() {
             Some(stream) => Some(stream.with_context(|| report.failure())?),
             None if report.is_in_a_checkout(&report.path) => report.create_plain().map(|_| None)?,
@@ -46,8 +50,10 @@ impl ReportFile {
 
     /// Whether a tool could have made what has this name.
     fn is_in_a_checkout(&self, path: &Path) -> bool {
-        let folder =
-            path.parent().and_then(|folder| folder.canonicalize().ok()).unwrap_or_default();
+        let folder = path
+            .parent()
+            .and_then(|folder| folder.canonicalize().ok())
+            .unwrap_or_default();
         folder
             .ancestors()
             .any(|it| Some(it) == self.worktree.as_deref() || it.join(".git").exists())
@@ -60,18 +66,33 @@ impl ReportFile {
     /// Follows no link that a tool could have made to lead the report onto a host file.
     fn create(&self, flags: i32) -> Result<File> {
         let is_tools = |link: &Path| link == self.path || self.is_in_a_checkout(link);
-        if let Some(link) = self.path.ancestors().find(|step| step.is_symlink() && is_tools(step)) {
+        if let Some(link) = self
+            .path
+            .ancestors()
+            .find(|step| step.is_symlink() && is_tools(step))
+        {
             bail!("{}: {} is a link", self.failure(), OsText::from(link));
         }
         let mut options = File::options();
-        options.write(true).create(true).truncate(true).custom_flags(flags);
+        options
+            .write(true)
+            .create(true)
+            .truncate(true)
+            .custom_flags(flags);
         options.open(&self.path).with_context(|| self.failure())
     }
 
     /// A tool's FIFO would hold the command up, or take the report.
     fn create_plain(&self) -> Result<File> {
-        let is_fifo = self.path.symlink_metadata().is_ok_and(|found| found.file_type().is_fifo());
-        ensure!(!is_fifo, "{}: it is a FIFO, which a tool may have left there", self.failure());
+        let is_fifo = self
+            .path
+            .symlink_metadata()
+            .is_ok_and(|found| found.file_type().is_fifo());
+        ensure!(
+            !is_fifo,
+            "{}: it is a FIFO, which a tool may have left there",
+            self.failure()
+        );
         self.create(O_NOFOLLOW | O_NONBLOCK)
     }
 

@@ -8,8 +8,9 @@ use nix::sys::signal::{SigSet, kill};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::Pid;
 
-const CAUGHT: [Signal; 9] =
-    [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGWINCH, SIGTSTP, SIGCONT];
+const CAUGHT: [Signal; 9] = [
+    SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGWINCH, SIGTSTP, SIGCONT,
+];
 
 pub struct Signals {
     caught: SignalFd,
@@ -29,7 +30,14 @@ impl Interrupt {
     /// Dies as the tool did, since a shell goes on with its script or loop after a mere exit.
     pub fn pass_on(self) {
         if rustix::process::getsid(None) != Ok(rustix::process::getpid()) {
-            _ = kill(if let Self::Typed = self { Pid::from_raw(0) } else { Pid::this() }, SIGINT);
+            _ = kill(
+                if let Self::Typed = self {
+                    Pid::from_raw(0)
+                } else {
+                    Pid::this()
+                },
+                SIGINT,
+            );
         }
     }
 }
@@ -48,11 +56,16 @@ impl Signals {
         let set = SigSet::from_iter(CAUGHT);
         set.thread_block()?;
         let caught = SignalFd::with_flags(&set, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
-        Ok(Self { caught, interrupt: None })
+        Ok(Self {
+            caught,
+            interrupt: None,
+        })
     }
 
     pub fn next(&mut self) -> Result<Option<Signal>> {
-        let Some(caught) = self.caught.read_signal()? else { return Ok(None) };
+        let Some(caught) = self.caught.read_signal()? else {
+            return Ok(None);
+        };
         if (caught.ssi_signo, caught.ssi_code) == (SIGINT as u32, nix::libc::SI_KERNEL) {
             self.interrupt = Some(Interrupt::Signalled);
         }
@@ -62,7 +75,14 @@ impl Signals {
     /// Returns once this process has been continued.
     pub fn stop(&self, whole_job: bool) -> Result<()> {
         let stop = SigSet::from(SIGTSTP);
-        kill(if whole_job { Pid::from_raw(0) } else { Pid::this() }, SIGTSTP)?;
+        kill(
+            if whole_job {
+                Pid::from_raw(0)
+            } else {
+                Pid::this()
+            },
+            SIGTSTP,
+        )?;
         Ok(stop.thread_unblock().and_then(|()| stop.thread_block())?)
     }
 }

@@ -21,7 +21,9 @@ pub struct Screen {
 }
 
 fn is_foreground(terminal: BorrowedFd) -> bool {
-    termios::tcgetpgrp(terminal).ok().is_none_or(|group| group == rustix::process::getpgrp())
+    termios::tcgetpgrp(terminal)
+        .ok()
+        .is_none_or(|group| group == rustix::process::getpgrp())
 }
 
 fn edits_lines(terminal: BorrowedFd) -> bool {
@@ -31,7 +33,9 @@ fn edits_lines(terminal: BorrowedFd) -> bool {
 impl Screen {
     /// `None` if no stream is a terminal.
     pub fn find() -> Option<Self> {
-        let out = [stdout(), stderr(), stdin()].into_iter().find(IsTerminal::is_terminal)?;
+        let out = [stdout(), stderr(), stdin()]
+            .into_iter()
+            .find(IsTerminal::is_terminal)?;
         let mut screen = Self {
             out,
             keyboard: Some(stdin()).filter(IsTerminal::is_terminal),
@@ -46,7 +50,11 @@ impl Screen {
     pub fn describe(&self) -> Terminal {
         let (rows, columns) =
             termios::tcgetwinsize(self.out).map_or((24, 80), |size| (size.ws_row, size.ws_col));
-        Terminal { rows, columns, plain: !self.is_whole }
+        Terminal {
+            rows,
+            columns,
+            plain: !self.is_whole,
+        }
     }
 
     pub fn is_raw(&self) -> bool {
@@ -72,10 +80,13 @@ impl Screen {
             } else {
                 modes.local_modes.set(LocalModes::ECHO, self.wanted.echo);
                 modes.local_modes.set(LocalModes::ICANON, self.wanted.lines);
-                modes.input_modes.set(InputModes::ICRNL, self.wanted.newlines);
+                modes
+                    .input_modes
+                    .set(InputModes::ICRNL, self.wanted.newlines);
             }
-            self.saved =
-                termios::tcsetattr(keyboard, OptionalActions::Drain, &modes).ok().map(|()| saved);
+            self.saved = termios::tcsetattr(keyboard, OptionalActions::Drain, &modes)
+                .ok()
+                .map(|()| saved);
         }
     }
 

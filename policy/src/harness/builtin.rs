@@ -189,10 +189,18 @@ impl Question {
     pub fn check(&self) -> Result<(), FieldError> {
         filled("question", &self.question)?;
         if self.options.len() > 32
-            || self.options.iter().chain([&self.question]).map(String::len).sum::<usize>()
+            || self
+                .options
+                .iter()
+                .chain([&self.question])
+                .map(String::len)
+                .sum::<usize>()
                 > 32 << 10
         {
-            return Err(FieldError::new("question", "holds at most 32 options, and 32 KiB in all"));
+            return Err(FieldError::new(
+                "question",
+                "holds at most 32 options, and 32 KiB in all",
+            ));
         }
         self.options
             .iter()

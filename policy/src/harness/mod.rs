@@ -24,7 +24,10 @@ pub struct FieldError {
 
 impl FieldError {
     fn new(field: impl ToString, problem: impl ToString) -> Self {
-        Self { field: field.to_string(), problem: problem.to_string() }
+        Self {
+            field: field.to_string(),
+            problem: problem.to_string(),
+        }
     }
 }
 
@@ -41,5 +44,9 @@ pub fn arguments<'de, T: serde::Deserialize<'de>>(
 }
 
 fn filled(field: impl ToString, text: &str) -> Result<(), FieldError> {
-    if text.trim().is_empty() { Err(FieldError::new(field, "must not be empty")) } else { Ok(()) }
+    if text.trim().is_empty() {
+        Err(FieldError::new(field, "must not be empty"))
+    } else {
+        Ok(())
+    }
 }

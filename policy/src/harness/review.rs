@@ -49,8 +49,14 @@ impl Finding {
         if !(0.0..=1.0).contains(&self.confidence) {
             return Err(FieldError::new("confidence", "must be from 0 to 1"));
         }
-        if self.line_end.is_some_and(|end| self.line_number.is_none_or(|first| end < first)) {
-            return Err(FieldError::new("line_end", "needs a line_number that is not after it"));
+        if self
+            .line_end
+            .is_some_and(|end| self.line_number.is_none_or(|first| end < first))
+        {
+            return Err(FieldError::new(
+                "line_end",
+                "needs a line_number that is not after it",
+            ));
         }
         Ok(())
     }
@@ -102,11 +108,16 @@ pub fn verdict<'a>(findings: impl Iterator<Item = &'a Finding>, axes: &[Axis]) -
         Priority::P0 | Priority::P1 => ReviewVerdict::Hold,
         _ => ReviewVerdict::Ship,
     });
-    let by_axis =
-        axes.iter().filter(|axis| axis.gated != Some(false)).map(|axis| match axis.status {
+    let by_axis = axes
+        .iter()
+        .filter(|axis| axis.gated != Some(false))
+        .map(|axis| match axis.status {
             AxisStatus::Failed => ReviewVerdict::Block,
             AxisStatus::Unavailable => ReviewVerdict::Hold,
             AxisStatus::Passed => ReviewVerdict::Ship,
         });
-    by_finding.chain(by_axis).max().unwrap_or(ReviewVerdict::Ship)
+    by_finding
+        .chain(by_axis)
+        .max()
+        .unwrap_or(ReviewVerdict::Ship)
 }

@@ -25,8 +25,15 @@ pub struct Surface {
 
 impl Surface {
     pub fn new(terms: &Terms) -> Self {
-        let denied = ClassSet::ALL.iter().filter(|class| terms.denies(*class)).collect();
-        Self { mode: terms.mode, profile: terms.mode.profile(), denied }
+        let denied = ClassSet::ALL
+            .iter()
+            .filter(|class| terms.denies(*class))
+            .collect();
+        Self {
+            mode: terms.mode,
+            profile: terms.mode.profile(),
+            denied,
+        }
     }
 
     /// Why a tool is not on the surface, if it is not.
@@ -46,7 +53,9 @@ impl Surface {
         } else if !effects.is_empty() {
             Some(format!("{name} needs {effects}, which is denied"))
         } else if tool.tier > Tier::Read && profile.allowed_tools.is_some_and(|list| !among(list)) {
-            Some(format!("{name} is not among the tools that may write in {mode} mode"))
+            Some(format!(
+                "{name} is not among the tools that may write in {mode} mode"
+            ))
         } else {
             None
         }
@@ -54,11 +63,14 @@ impl Surface {
 
     /// Those of `tools`, or of Pinfold's own, that are on the surface. The mode's verbs are added.
     pub fn tools(&self, tools: Option<Vec<Tool>>) -> Vec<Tool> {
-        let own = Builtin::ALL.iter().filter(|own| own.is_verb() || tools.is_none());
+        let own = Builtin::ALL
+            .iter()
+            .filter(|own| own.is_verb() || tools.is_none());
         let own: Vec<Tool> = own.map(|own| own.tool()).collect();
         let theirs = tools.into_iter().flatten();
-        let mut all: Vec<Tool> =
-            theirs.filter(|tool| own.iter().all(|own| own.name != tool.name)).collect();
+        let mut all: Vec<Tool> = theirs
+            .filter(|tool| own.iter().all(|own| own.name != tool.name))
+            .collect();
         all.extend(own);
         all.retain(|tool| self.refusal(tool).is_none());
         all
@@ -66,7 +78,13 @@ impl Surface {
 
     /// For the top of the model's prompt. `tools` is the surface.
     pub fn preamble(&self, tools: &[Tool]) -> String {
-        let Profile { label, worktree_writable, guidance, must_deliver, .. } = &self.profile;
+        let Profile {
+            label,
+            worktree_writable,
+            guidance,
+            must_deliver,
+            ..
+        } = &self.profile;
         let worktree = if *worktree_writable {
             "writable, and the rest of the host is read-only"
         } else {
@@ -84,7 +102,10 @@ impl Surface {
         }
         text += "\nYour tools:\n";
         for tool in tools {
-            let about = tool.description.as_deref().and_then(|about| about.lines().next());
+            let about = tool
+                .description
+                .as_deref()
+                .and_then(|about| about.lines().next());
             text += &format!(
                 "- {}{}\n",
                 crate::printable(&tool.name),

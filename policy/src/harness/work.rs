@@ -79,7 +79,10 @@ pub struct WorkList {
 impl Plan {
     pub fn compile(&self) -> Result<WorkList, FieldError> {
         filled("goal", &self.goal)?;
-        Ok(WorkList { goal: self.goal.clone(), waves: waves("nodes", &self.nodes)? })
+        Ok(WorkList {
+            goal: self.goal.clone(),
+            waves: waves("nodes", &self.nodes)?,
+        })
     }
 }
 
@@ -88,7 +91,10 @@ impl Orchestration {
         filled("goal", &self.goal)?;
         filled("synthesis", &self.synthesis)?;
         if self.budget == Budget::default() {
-            return Err(FieldError::new("budget", "set max_agents, max_tokens or max_minutes"));
+            return Err(FieldError::new(
+                "budget",
+                "set max_agents, max_tokens or max_minutes",
+            ));
         }
         let roles = index("roles", self.roles.iter().map(|role| &role.key))?;
         let mut waves = waves("sub_tickets", &self.sub_tickets)?;
@@ -112,10 +118,17 @@ impl Orchestration {
             key: SYNTHESIS.into(),
             title: "Bring the results together".into(),
             description: self.synthesis.clone(),
-            depends_on: self.sub_tickets.iter().map(|ticket| ticket.key.clone()).collect(),
+            depends_on: self
+                .sub_tickets
+                .iter()
+                .map(|ticket| ticket.key.clone())
+                .collect(),
             role: None,
         }]);
-        Ok(WorkList { goal: self.goal.clone(), waves })
+        Ok(WorkList {
+            goal: self.goal.clone(),
+            waves,
+        })
     }
 }
 
@@ -145,7 +158,12 @@ fn index<'a>(
 
 fn waves(field: &str, nodes: &[Node]) -> Result<Vec<Vec<Node>>, FieldError> {
     let positions = index(field, nodes.iter().map(|node| &node.key))?;
-    if nodes.iter().map(|node| node.depends_on.len()).sum::<usize>() > MOST_DEPENDENCIES {
+    if nodes
+        .iter()
+        .map(|node| node.depends_on.len())
+        .sum::<usize>()
+        > MOST_DEPENDENCIES
+    {
         let most = format_args!("may have at most {MOST_DEPENDENCIES} entries of dependsOn in all");
         return Err(FieldError::new(field, most));
     }
@@ -171,12 +189,19 @@ fn waves(field: &str, nodes: &[Node]) -> Result<Vec<Vec<Node>>, FieldError> {
             unmet[*follower] -= 1;
             unmet[*follower] == 0
         };
-        wave = wave.iter().flat_map(|at| &followers[*at]).copied().filter(met).collect();
+        wave = wave
+            .iter()
+            .flat_map(|at| &followers[*at])
+            .copied()
+            .filter(met)
+            .collect();
         wave.sort_unstable();
     }
 
     // Whatever is left waits on something else that is left, so following that comes full circle.
-    let Some(mut at) = unmet.iter().position(|count| *count > 0) else { return Ok(waves) };
+    let Some(mut at) = unmet.iter().position(|count| *count > 0) else {
+        return Ok(waves);
+    };
     let mut path = Vec::new();
     while !path.contains(&at) {
         path.push(at);

@@ -45,7 +45,13 @@ pub(super) fn of(
         set.extend(names.iter().map(|name| (name.to_string(), value.into())))
     };
     // These name host folders and sockets that the cell does not have.
-    let mut unset = vec!["TMP", "TEMP", "XDG_RUNTIME_DIR", "PINFOLD_SOCKET", "PINFOLD_STATE_DIR"];
+    let mut unset = vec![
+        "TMP",
+        "TEMP",
+        "XDG_RUNTIME_DIR",
+        "PINFOLD_SOCKET",
+        "PINFOLD_STATE_DIR",
+    ];
     put(&["TMPDIR"], "/tmp");
     if site.terms.in_space {
         put(&["PINFOLD_SOCKET"], AGENT_SOCKET);
@@ -66,20 +72,36 @@ pub(super) fn of(
         put(&["GIT_PAGER", "PAGER"], "cat");
     }
     for variable in &layout.missing_caches {
-        put(&[variable], &format!("/var/tmp/{}", variable.to_lowercase()));
+        put(
+            &[variable],
+            &format!("/var/tmp/{}", variable.to_lowercase()),
+        );
     }
     if let Network::Gateway(_) = network {
-        put(AUTHORITY_VARIABLES, &format!("{CELL_FILES}/{}", CellFile::Authority));
-        put(&PROXY_VARIABLES, &format!("http://{GATEWAY_ADDRESS}:{GATEWAY_PORT}"));
+        put(
+            AUTHORITY_VARIABLES,
+            &format!("{CELL_FILES}/{}", CellFile::Authority),
+        );
+        put(
+            &PROXY_VARIABLES,
+            &format!("http://{GATEWAY_ADDRESS}:{GATEWAY_PORT}"),
+        );
         put(&["no_proxy", "NO_PROXY"], "localhost,127.0.0.1,::1,0.0.0.0");
         unset.extend(OTHER_PROXIES);
     }
     set.extend(
-        layout.states.iter().map(|state| (state.variable.clone(), (&state.folder.path).into())),
+        layout
+            .states
+            .iter()
+            .map(|state| (state.variable.clone(), (&state.folder.path).into())),
     );
     let keep = site
         .terms
         .denies(EffectClass::SecretAccess)
         .then(|| HARMLESS.iter().map(|name| name.to_string()).collect());
-    Environment { keep, unset: unset.into_iter().map(String::from).collect(), set }
+    Environment {
+        keep,
+        unset: unset.into_iter().map(String::from).collect(),
+        set,
+    }
 }

@@ -33,12 +33,19 @@ impl Repository {
             Entry::Folder => dot_git.path.clone(),
             Entry::File => {
                 let text = files.read(&dot_git.path)?;
-                resolve(files, &worktree.join(path_in(text.strip_prefix(b"gitdir:")?))).path
+                resolve(
+                    files,
+                    &worktree.join(path_in(text.strip_prefix(b"gitdir:")?)),
+                )
+                .path
             }
             _ => return None,
         };
         if git_dir.starts_with(worktree) {
-            return Some(Self { common_dir: git_dir.clone(), git_dir });
+            return Some(Self {
+                common_dir: git_dir.clone(),
+                git_dir,
+            });
         }
         // A tool that had the folder above as its worktree could have written both pointers.
         let is_git_dir = |folder: &Path| {
@@ -48,7 +55,10 @@ impl Repository {
         if worktree_of(files, &git_dir).is_some_and(|named| named == worktree)
             && is_git_dir(&git_dir)
         {
-            return Some(Self { common_dir: git_dir.clone(), git_dir });
+            return Some(Self {
+                common_dir: git_dir.clone(),
+                git_dir,
+            });
         }
         let common_dir = git_dir
             .parent()
@@ -56,7 +66,10 @@ impl Repository {
             .parent()?
             .to_path_buf();
         let points_back = checkout_of(files, &git_dir)? == worktree;
-        (points_back && is_git_dir(&common_dir)).then_some(Self { git_dir, common_dir })
+        (points_back && is_git_dir(&common_dir)).then_some(Self {
+            git_dir,
+            common_dir,
+        })
     }
 
     /// The git directories of linked worktrees.
@@ -70,10 +83,17 @@ impl Repository {
 pub(super) fn submodules(files: &dyn Files, of: &Path) -> Members {
     let (mut found, mut queue) = (Vec::new(), vec![of.join("modules")]);
     for _ in 0..4 * MOST_SUBMODULES {
-        let Some(folder) = queue.pop() else { return Members::Each(found) };
-        let Some(inside) = subfolders(files, &folder, MOST_SUBMODULES) else { break };
+        let Some(folder) = queue.pop() else {
+            return Members::Each(found);
+        };
+        let Some(inside) = subfolders(files, &folder, MOST_SUBMODULES) else {
+            break;
+        };
         for path in inside {
-            if matches!(files.entry(&path.join("config")), Entry::Absent | Entry::Folder) {
+            if matches!(
+                files.entry(&path.join("config")),
+                Entry::Absent | Entry::Folder
+            ) {
                 queue.push(path);
             } else {
                 queue.push(path.join("modules"));
@@ -94,9 +114,15 @@ fn subfolders(files: &dyn Files, folder: &Path, most: usize) -> Option<Vec<PathB
         Entry::Absent => return Some(Vec::new()),
         _ => return None,
     }
-    let names = files.list(folder, most + 1).filter(|names| names.len() <= most)?;
+    let names = files
+        .list(folder, most + 1)
+        .filter(|names| names.len() <= most)?;
     let paths = names.iter().map(|name| folder.join(name));
-    Some(paths.filter(|path| files.entry(path) == Entry::Folder).collect())
+    Some(
+        paths
+            .filter(|path| files.entry(path) == Entry::Folder)
+            .collect(),
+    )
 }
 
 /// The worktree that a linked worktree's git directory names, unless it is gone.
@@ -113,7 +139,10 @@ fn path_in(text: &[u8]) -> &Path {
 /// The worktree that a submodule's git directory names.
 pub(super) fn worktree_of(files: &dyn Files, git_dir: &Path) -> Option<PathBuf> {
     let config = files.read(&git_dir.join("config"))?;
-    let named = settings(&config).filter(|setting| setting.is("core", "worktree")).last()?.path();
+    let named = settings(&config)
+        .filter(|setting| setting.is("core", "worktree"))
+        .last()?
+        .path();
     Some(resolve(files, &git_dir.join(named)).path)
 }
 

@@ -62,15 +62,22 @@ pub fn project(
     worktree: &Path,
     files: &dyn Files,
 ) -> Result<Posture, ProjectionError> {
-    let abi = host.platform.landlock_abi.min(policy.kernel.max_landlock_abi.unwrap_or(u8::MAX));
+    let abi = host
+        .platform
+        .landlock_abi
+        .min(policy.kernel.max_landlock_abi.unwrap_or(u8::MAX));
     if abi < OLDEST_ABI {
         return Err(ProjectionError::OldLandlock(abi));
     }
     let site = Site::new(policy, terms, host, worktree, files);
     let network = site.network();
     let layout = mounts::lay_out(&site)?;
-    let guards::Placed { guards, watched, other_worktrees, included } =
-        guards::place(&site, &layout, &network)?;
+    let guards::Placed {
+        guards,
+        watched,
+        other_worktrees,
+        included,
+    } = guards::place(&site, &layout, &network)?;
     let helpers: Vec<&str> = match terms.denies(EffectClass::ProcessSpawn) {
         true => terms
             .excepted(EffectClass::ProcessSpawn, |preset| &preset.helpers)
@@ -100,7 +107,10 @@ pub fn project(
             executable: (!helpers.is_empty() && !helpers.contains(&"*"))
                 .then(|| site.programs(&helpers)),
         },
-        seccomp: Seccomp { spawn: !helpers.is_empty(), mediate_connect: abi < SOCKET_ABI },
+        seccomp: Seccomp {
+            spawn: !helpers.is_empty(),
+            mediate_connect: abi < SOCKET_ABI,
+        },
         environment: environment::of(&site, &layout, &network, !helpers.contains(&"*")),
         network,
         guards,
@@ -157,15 +167,22 @@ impl<'a> Site<'a> {
     }
 
     fn place(&self, variable: &str) -> Option<&Path> {
-        self.host.places.get(variable).map(|value| &**value).filter(|path| path.is_absolute())
+        self.host
+            .places
+            .get(variable)
+            .map(|value| &**value)
+            .filter(|path| path.is_absolute())
     }
 
     /// The caller's `HOME`, then the account's.
     fn homes(&self) -> impl Iterator<Item = &Path> {
         let named = self.place("HOME");
-        named
-            .into_iter()
-            .chain(self.host.account_home.as_deref().filter(move |home| Some(*home) != named))
+        named.into_iter().chain(
+            self.host
+                .account_home
+                .as_deref()
+                .filter(move |home| Some(*home) != named),
+        )
     }
 
     /// Where variables moved a part of the home folder to.
@@ -173,17 +190,26 @@ impl<'a> Site<'a> {
         let moved = |(variable, prefix): &(&str, &str)| {
             Some(self.place(variable)?.join(part.strip_prefix(prefix).ok()?))
         };
-        places::MOVED_BY.iter().filter_map(moved).collect::<Vec<_>>().into_iter()
+        places::MOVED_BY
+            .iter()
+            .filter_map(moved)
+            .collect::<Vec<_>>()
+            .into_iter()
     }
 
     /// The place where the caller's programs look for a part of the home folder.
     fn in_home(&self, part: impl AsRef<Path>) -> Option<PathBuf> {
-        self.moved(part.as_ref()).last().or_else(|| Some(self.homes().next()?.join(part)))
+        self.moved(part.as_ref())
+            .last()
+            .or_else(|| Some(self.homes().next()?.join(part)))
     }
 
     /// Every place where a part of the home folder could be.
     fn in_any_home(&self, part: impl AsRef<Path>) -> Vec<PathBuf> {
-        self.homes().map(|home| home.join(&part)).chain(self.moved(part.as_ref())).collect()
+        self.homes()
+            .map(|home| home.join(&part))
+            .chain(self.moved(part.as_ref()))
+            .collect()
     }
 
     fn expand(&self, path: &PolicyPath) -> Option<PathBuf> {
@@ -202,13 +228,16 @@ impl<'a> Site<'a> {
         if self.terms.denies(EffectClass::NetworkEgress) {
             return Network::Loopback;
         }
-        if ClassSet::GATEWAY.iter().all(|class| self.terms.allows(class))
+        if ClassSet::GATEWAY
+            .iter()
+            .all(|class| self.terms.allows(class))
             && !rules.restricts_hosts()
         {
             return Network::Host;
         }
-        let preset_reads =
-            self.terms.excepted(EffectClass::VendorSyncWrite, |preset| &preset.reads);
+        let preset_reads = self
+            .terms
+            .excepted(EffectClass::VendorSyncWrite, |preset| &preset.reads);
         Network::Gateway(GatewayRules {
             allow: rules.allow.clone(),
             deny: rules.deny.clone(),
@@ -220,9 +249,14 @@ impl<'a> Site<'a> {
 
     /// The files behind the helpers' names, with the folders where they keep their own helpers.
     fn programs(&self, helpers: &[&str]) -> Vec<OsText> {
-        let in_home = places::HOME_HELPER_FOLDERS.iter().filter_map(|folder| self.in_home(folder));
-        let folders: Vec<PathBuf> =
-            places::HELPER_FOLDERS.iter().map(PathBuf::from).chain(in_home).collect();
+        let in_home = places::HOME_HELPER_FOLDERS
+            .iter()
+            .filter_map(|folder| self.in_home(folder));
+        let folders: Vec<PathBuf> = places::HELPER_FOLDERS
+            .iter()
+            .map(PathBuf::from)
+            .chain(in_home)
+            .collect();
         let mut paths: Vec<PathBuf> = places::LOADERS.iter().map(PathBuf::from).collect();
         for helper in helpers {
             if let Ok(path) = helper.parse::<PolicyPath>() {
@@ -231,11 +265,11 @@ impl<'a> Site<'a> {
             }
             for folder in &folders {
                 paths.push(folder.join(helper));
-                paths.extend(
-                    ["lib", "libexec"].map(|private| {
-                        folder.with_file_name(private).join(format!("{helper}-core"))
-                    }),
-                );
+                paths.extend(["lib", "libexec"].map(|private| {
+                    folder
+                        .with_file_name(private)
+                        .join(format!("{helper}-core"))
+                }));
             }
         }
         let mut found: Vec<OsText> = paths

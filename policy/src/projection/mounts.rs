@@ -53,15 +53,25 @@ impl Table {
     /// Makes a host path visible, if one of the cell's own folders would have lost it.
     fn reveal(&mut self, found: &Resolved) {
         if found.exists() && !self.shows_host(&found.path) {
-            self.0.entry(found.path.clone()).or_insert(MountKind::Host { writable: false });
+            self.0
+                .entry(found.path.clone())
+                .or_insert(MountKind::Host { writable: false });
         }
         self.keep_links(found);
     }
 
     fn keep_links(&mut self, found: &Resolved) {
         for (link, target) in &found.links {
-            if matches!(self.kind_at(link), Some(MountKind::Scratch { .. } | MountKind::Cover)) {
-                self.0.insert(link.clone(), MountKind::Link { target: target.into() });
+            if matches!(
+                self.kind_at(link),
+                Some(MountKind::Scratch { .. } | MountKind::Cover)
+            ) {
+                self.0.insert(
+                    link.clone(),
+                    MountKind::Link {
+                        target: target.into(),
+                    },
+                );
             }
         }
     }
@@ -75,7 +85,10 @@ impl Table {
         self.0
             .iter()
             .filter(needed)
-            .map(|(path, kind)| Mount { path: path.into(), kind: kind.clone() })
+            .map(|(path, kind)| Mount {
+                path: path.into(),
+                kind: kind.clone(),
+            })
             .collect()
     }
 }
@@ -86,9 +99,14 @@ pub(super) fn lay_out(site: &Site) -> Result<Layout, ProjectionError> {
     table.0.insert("/dev/pts".into(), MountKind::Terminals);
     table.0.insert("/proc".into(), MountKind::Processes);
     let executable = !site.terms.denies(EffectClass::PackageInstall);
-    for folder in places::SCRATCH.iter().map(|folder| site.resolve(folder)).filter(Resolved::exists)
+    for folder in places::SCRATCH
+        .iter()
+        .map(|folder| site.resolve(folder))
+        .filter(Resolved::exists)
     {
-        table.0.insert(folder.path, MountKind::Scratch { executable });
+        table
+            .0
+            .insert(folder.path, MountKind::Scratch { executable });
     }
 
     let mut layout = Layout {
@@ -124,12 +142,22 @@ pub(super) fn lay_out(site: &Site) -> Result<Layout, ProjectionError> {
             });
         }
         table.0.insert(state.folder.path.clone(), MountKind::State);
-        layout.opened.push(("is a preset's own state", state.folder.path.clone()));
+        layout
+            .opened
+            .push(("is a preset's own state", state.folder.path.clone()));
     }
 
-    let holders: Vec<PathBuf> =
-        table.0.keys().chain(exposed.iter().map(|(found, _)| &found.path)).cloned().collect();
-    for (secret, _) in layout.hidden.iter().filter(|(secret, _)| secret.entry == Entry::Folder) {
+    let holders: Vec<PathBuf> = table
+        .0
+        .keys()
+        .chain(exposed.iter().map(|(found, _)| &found.path))
+        .cloned()
+        .collect();
+    for (secret, _) in layout
+        .hidden
+        .iter()
+        .filter(|(secret, _)| secret.entry == Entry::Folder)
+    {
         if table.shows_host(&secret.path)
             && holders.iter().any(|path| path.starts_with(&secret.path))
         {
@@ -164,23 +192,40 @@ fn add_worktree(
         _ => Some("it is not a folder"),
     };
     if let Some(why) = why {
-        return Err(ProjectionError::Worktree { path: path.into(), why });
+        return Err(ProjectionError::Worktree {
+            path: path.into(),
+            why,
+        });
     }
-    if let Some(file) = site.host.policy_file.as_ref().map(|file| site.resolve(file))
+    if let Some(file) = site
+        .host
+        .policy_file
+        .as_ref()
+        .map(|file| site.resolve(file))
         && file.path.starts_with(path)
         && unfit(site, table, hidden, path, true).is_none()
     {
         return Err(ProjectionError::PolicyInWorktree(file.path.into()));
     }
     if path.parent().is_some() {
-        table.add(&site.worktree, MountKind::Host { writable: site.writable });
+        table.add(
+            &site.worktree,
+            MountKind::Host {
+                writable: site.writable,
+            },
+        );
     }
-    if let Some(repository) =
-        site.repository.as_ref().filter(|repository| !repository.common_dir.starts_with(path))
+    if let Some(repository) = site
+        .repository
+        .as_ref()
+        .filter(|repository| !repository.common_dir.starts_with(path))
     {
         let writable =
             site.writable && unfit(site, table, hidden, &repository.common_dir, true).is_none();
-        table.add(&site.resolve(&repository.common_dir), MountKind::Host { writable });
+        table.add(
+            &site.resolve(&repository.common_dir),
+            MountKind::Host { writable },
+        );
     }
     Ok(())
 }
@@ -200,9 +245,16 @@ fn unfit(
         )
     {
         Some("each cell has its own copy of that system folder; choose a project's folder")
-    } else if hidden.iter().any(|(secret, _)| path.starts_with(&secret.path)) {
+    } else if hidden
+        .iter()
+        .any(|(secret, _)| path.starts_with(&secret.path))
+    {
         Some("it is hidden from tools")
-    } else if writable && site.homes().any(|home| site.resolve(home).path.starts_with(path)) {
+    } else if writable
+        && site
+            .homes()
+            .any(|home| site.resolve(home).path.starts_with(path))
+    {
         Some("it contains the home folder, which may not be writable; choose a project's folder")
     } else if writable && places::is_system_folder(path) {
         Some("it is a system folder, which may not be writable; choose a project's folder")
@@ -218,8 +270,15 @@ fn add_writable(
     layout: &mut Layout,
 ) -> Result<(), ProjectionError> {
     let in_worktree = |found: &Resolved| found.path.starts_with(&site.worktree.path);
-    let private = site.terms.presets.values().flat_map(|preset| &preset.private);
-    for found in private.filter_map(|path| site.expand(path)).map(|path| site.resolve(path)) {
+    let private = site
+        .terms
+        .presets
+        .values()
+        .flat_map(|preset| &preset.private);
+    for found in private
+        .filter_map(|path| site.expand(path))
+        .map(|path| site.resolve(path))
+    {
         if found.entry == Entry::Folder
             && unfit(site, table, &layout.hidden, &found.path, true).is_none()
         {
@@ -230,15 +289,27 @@ fn add_writable(
     if !site.terms.allows(EffectClass::FileWriteOutsideWorktree) {
         return Ok(());
     }
-    let mut writable: Vec<PathBuf> =
-        site.policy.files.writable.iter().filter_map(|path| site.expand(path)).collect();
+    let mut writable: Vec<PathBuf> = site
+        .policy
+        .files
+        .writable
+        .iter()
+        .filter_map(|path| site.expand(path))
+        .collect();
     writable.sort();
     // A path that is missing stays read-only, which is the stricter reading.
-    for found in writable.iter().map(|path| site.resolve(path)).filter(Resolved::exists) {
+    for found in writable
+        .iter()
+        .map(|path| site.resolve(path))
+        .filter(Resolved::exists)
+    {
         let why = unfit(site, table, &layout.hidden, &found.path, true)
             .or(table.steers(&found).then_some(STEERED));
         if let Some(why) = why {
-            return Err(ProjectionError::Writable { path: found.path.into(), why });
+            return Err(ProjectionError::Writable {
+                path: found.path.into(),
+                why,
+            });
         }
         table.add(&found, MountKind::Host { writable: true });
         layout.opened.push(("is writable", found.path));
@@ -273,12 +344,12 @@ fn add_writable(
 fn exposures(site: &Site) -> Vec<(Resolved, Option<EffectClass>)> {
     let own = own_paths(site);
     let stores: Vec<Resolved> = stores(site).collect();
-    let named = site
-        .policy
-        .files
-        .expose
-        .iter()
-        .chain(site.terms.presets.values().flat_map(|preset| &preset.expose));
+    let named = site.policy.files.expose.iter().chain(
+        site.terms
+            .presets
+            .values()
+            .flat_map(|preset| &preset.expose),
+    );
     let judge = |named: &PolicyPath| {
         let found = site.resolve(site.expand(named)?);
         let is_secret = *named == PolicyPath::SshAgent
@@ -301,7 +372,11 @@ impl Resolved {
     /// Whether this socket, device or runtime folder belongs to a container, VM or service manager.
     pub fn is_enclosure(&self) -> bool {
         let named = |path: &Path| {
-            let words = path.iter().rev().take(2).map(|part| part.to_string_lossy().to_lowercase());
+            let words = path
+                .iter()
+                .rev()
+                .take(2)
+                .map(|part| part.to_string_lossy().to_lowercase());
             path.ends_with("bus")
                 || words
                     .into_iter()
@@ -335,13 +410,26 @@ fn sockets_in(site: &Site, exposed: &Resolved) -> Vec<PathBuf> {
 
 fn own_paths(site: &Site) -> Vec<Resolved> {
     let in_home = [places::HOME_STATE, places::PRESET_STATES].map(|part| site.in_any_home(part));
-    let defaults = in_home.into_iter().flatten().chain([places::SYSTEM_STATE.into()]);
-    site.host.own_paths.iter().cloned().chain(defaults).map(|path| site.resolve(path)).collect()
+    let defaults = in_home
+        .into_iter()
+        .flatten()
+        .chain([places::SYSTEM_STATE.into()]);
+    site.host
+        .own_paths
+        .iter()
+        .cloned()
+        .chain(defaults)
+        .map(|path| site.resolve(path))
+        .collect()
 }
 
 fn stores<'a>(site: &'a Site) -> impl Iterator<Item = Resolved> + 'a {
-    let in_homes = places::CREDENTIALS.iter().flat_map(|store| site.in_any_home(store));
-    in_homes.chain(places::SYSTEM_SECRETS.iter().map(PathBuf::from)).map(|path| site.resolve(path))
+    let in_homes = places::CREDENTIALS
+        .iter()
+        .flat_map(|store| site.in_any_home(store));
+    in_homes
+        .chain(places::SYSTEM_SECRETS.iter().map(PathBuf::from))
+        .map(|path| site.resolve(path))
 }
 
 /// Everything to hide. A store is spared only if it is exposed by its own name, or a folder's
@@ -357,9 +445,12 @@ fn secrets(site: &Site, exposed: &[(Resolved, Option<EffectClass>)]) -> Vec<(Res
         found.entry == Entry::Folder && !site.homes().any(|home| home.starts_with(&found.path))
     }) {
         let names = site.files.links(&folder.path);
-        let inside = names.iter().map(|name| site.resolve(folder.path.join(name)));
-        let folder_exposed =
-            exposed.iter().any(|(found, withheld)| found.path == folder.path && withheld.is_none());
+        let inside = names
+            .iter()
+            .map(|name| site.resolve(folder.path.join(name)));
+        let folder_exposed = exposed
+            .iter()
+            .any(|(found, withheld)| found.path == folder.path && withheld.is_none());
         secrets.extend(inside.filter(|found| {
             !found.path.starts_with(&folder.path) && found.entry == Entry::File && !folder_exposed
         }));

@@ -77,8 +77,15 @@ pub const AMONG_CACHES: [&str; 3] = [".cargo/bin", ".cargo/config.toml", ".cargo
 /// Install trees at the top of a worktree.
 pub const INSTALL_TREES: [&str; 4] = ["node_modules", ".venv", "venv", "vendor/bundle"];
 /// Install prefixes, which matter where the policy makes a folder above them writable.
-pub const HOME_PREFIXES: [&str; 7] =
-    [".local/lib", ".local/bin", ".npm-global", ".nvm", ".pyenv", ".rustup", "go/bin"];
+pub const HOME_PREFIXES: [&str; 7] = [
+    ".local/lib",
+    ".local/bin",
+    ".npm-global",
+    ".nvm",
+    ".pyenv",
+    ".rustup",
+    "go/bin",
+];
 pub const SYSTEM_PREFIXES: [&str; 3] = ["/usr/local/bin", "/usr/local/lib", "/opt/conda"];
 
 /// Words in the path of a container, VM or service manager's socket or device.
@@ -89,8 +96,14 @@ pub const ENCLOSURES: &[&str] = &[
 ];
 
 /// Where helpers are looked for. The caller's `PATH` has no say, as it may lead into a worktree.
-pub const HELPER_FOLDERS: [&str; 6] =
-    ["/usr/local/bin", "/usr/bin", "/bin", "/usr/local/sbin", "/usr/sbin", "/sbin"];
+pub const HELPER_FOLDERS: [&str; 6] = [
+    "/usr/local/bin",
+    "/usr/bin",
+    "/bin",
+    "/usr/local/sbin",
+    "/usr/sbin",
+    "/sbin",
+];
 pub const HOME_HELPER_FOLDERS: [&str; 2] = [".local/bin", ".cargo/bin"];
 
 /// The kernel needs the right to execute a program's loader too.
@@ -119,8 +132,12 @@ pub fn is_system_folder(path: &std::path::Path) -> bool {
         "/run/systemd",
     ];
     const SOURCES: [&str; 2] = ["/usr/src", "/usr/local/src"];
-    let is_project =
-        SOURCES.iter().any(|folder| path.parent().is_some_and(|parent| parent.starts_with(folder)));
-    EXACTLY.iter().any(|folder| path == std::path::Path::new(folder))
+    let is_project = SOURCES.iter().any(|folder| {
+        path.parent()
+            .is_some_and(|parent| parent.starts_with(folder))
+    });
+    EXACTLY
+        .iter()
+        .any(|folder| path == std::path::Path::new(folder))
         || (BENEATH.iter().any(|folder| path.starts_with(folder)) && !is_project)
 }

@@ -9,7 +9,13 @@ use crate::{Decision, EffectClass, OsText, Terms};
 pub(super) fn of(class: EffectClass, terms: &Terms, posture: &Posture) -> Stance {
     let (decision, source) = terms.decision(class);
     if decision == Decision::Allow {
-        return Stance { decision, source, mechanism: None, strength: None, gap: None };
+        return Stance {
+            decision,
+            source,
+            mechanism: None,
+            strength: None,
+            gap: None,
+        };
     }
     let (mechanism, strength) = mechanism(class, posture);
     let gaps = gaps(class, terms, posture);
@@ -17,7 +23,11 @@ pub(super) fn of(class: EffectClass, terms: &Terms, posture: &Posture) -> Stance
         decision,
         source,
         mechanism: Some(mechanism.into()),
-        strength: Some(if gaps.is_empty() { strength } else { Strength::Partial }),
+        strength: Some(if gaps.is_empty() {
+            strength
+        } else {
+            Strength::Partial
+        }),
         gap: (!gaps.is_empty()).then(|| gaps.join(" ")),
     }
 }
@@ -33,15 +43,20 @@ fn mechanism(class: EffectClass, posture: &Posture) -> (&'static str, Strength) 
         FileDelete | GitCommit | WorkspaceMutation if !posture.worktree_writable => {
             ("read-only worktree", Kernel)
         }
-        FileDelete => ("Landlock; the supervisor removes what the space made", Mediated),
+        FileDelete => (
+            "Landlock; the supervisor removes what the space made",
+            Mediated,
+        ),
         FileWriteOutsideWorktree => ("read-only mounts, Landlock", Kernel),
         GitCommit | WorkspaceMutation => ("read-only mounts in the git directories", Kernel),
-        PackageInstall if gateway => {
-            ("gateway, read-only install trees, scratch not executable", Mediated)
-        }
-        PackageInstall => {
-            ("network namespace, read-only install trees, scratch not executable", Kernel)
-        }
+        PackageInstall if gateway => (
+            "gateway, read-only install trees, scratch not executable",
+            Mediated,
+        ),
+        PackageInstall => (
+            "network namespace, read-only install trees, scratch not executable",
+            Kernel,
+        ),
         GitPush | PrCreate | PrPublish | VendorSyncWrite | NetworkEgress if gateway => {
             ("network namespace, gateway", Mediated)
         }
@@ -52,7 +67,10 @@ fn mechanism(class: EffectClass, posture: &Posture) -> (&'static str, Strength) 
         EnclosureControl if posture.seccomp.mediate_connect => {
             ("private /run and /dev, seccomp, checked connect", Mediated)
         }
-        EnclosureControl => ("private /run and /dev, seccomp, Landlock socket right", Kernel),
+        EnclosureControl => (
+            "private /run and /dev, seccomp, Landlock socket right",
+            Kernel,
+        ),
     }
 }
 
@@ -65,7 +83,11 @@ fn gaps(class: EffectClass, terms: &Terms, posture: &Posture) -> Vec<&'static st
     };
     let helpers = posture.landlock.executable.is_some();
     let rows: [(&[EffectClass], bool, &str); 11] = [
-        (&[ProcessSpawn], helpers, "The dynamic loader can run a program that is not listed."),
+        (
+            &[ProcessSpawn],
+            helpers,
+            "The dynamic loader can run a program that is not listed.",
+        ),
         (
             &[ProcessSpawn],
             posture.seccomp.spawn && !helpers,
@@ -81,7 +103,11 @@ fn gaps(class: EffectClass, terms: &Terms, posture: &Posture) -> Vec<&'static st
             writable,
             "A name that does not exist yet is quarantined just after it appears, and nested repositories are not covered.",
         ),
-        (&[PackageInstall], writable, "Copying a package's files looks like any other write."),
+        (
+            &[PackageInstall],
+            writable,
+            "Copying a package's files looks like any other write.",
+        ),
         (
             &[GitPush, PrCreate, PrPublish],
             gateway && terms.allows(VendorSyncWrite),
@@ -93,7 +119,13 @@ fn gaps(class: EffectClass, terms: &Terms, posture: &Posture) -> Vec<&'static st
             "A repository in a writable folder is covered only if it is a configured remote.",
         ),
         (
-            &[GitPush, PrCreate, PrPublish, VendorSyncWrite, PackageInstall],
+            &[
+                GitPush,
+                PrCreate,
+                PrPublish,
+                VendorSyncWrite,
+                PackageInstall,
+            ],
             tunnels,
             "What goes through the policy's tunnels is not read.",
         ),
@@ -125,17 +157,38 @@ pub(super) fn exceptions(
     helpers: &[&str],
     opened: &[(&str, PathBuf)],
 ) -> Vec<String> {
-    let mut all: Vec<String> =
-        site.terms.presets.keys().map(|name| format!("preset {name}")).collect();
+    let mut all: Vec<String> = site
+        .terms
+        .presets
+        .keys()
+        .map(|name| format!("preset {name}"))
+        .collect();
     if site.terms.denies(EffectClass::ProcessSpawn) && !helpers.is_empty() {
         all.push(format!("helpers may start: {}", helpers.join(", ")));
     }
-    all.extend(opened.iter().map(|(how, path)| format!("{} {how}", OsText::from(path))));
+    all.extend(
+        opened
+            .iter()
+            .map(|(how, path)| format!("{} {how}", OsText::from(path))),
+    );
     if let Network::Gateway(rules) = &posture.network {
-        all.extend(rules.reads.iter().map(|pattern| format!("{pattern} counts as a read")));
-        all.extend(rules.tunnels.iter().map(|endpoint| format!("{endpoint} is tunnelled unread")));
         all.extend(
-            rules.resolve.iter().map(|(name, address)| format!("{name} is dialled at {address}")),
+            rules
+                .reads
+                .iter()
+                .map(|pattern| format!("{pattern} counts as a read")),
+        );
+        all.extend(
+            rules
+                .tunnels
+                .iter()
+                .map(|endpoint| format!("{endpoint} is tunnelled unread")),
+        );
+        all.extend(
+            rules
+                .resolve
+                .iter()
+                .map(|(name, address)| format!("{name} is dialled at {address}")),
         );
     }
     all

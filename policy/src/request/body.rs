@@ -32,15 +32,20 @@ impl<'a> Body<'a> {
             .values("content-encoding")
             .filter(|coding| !coding.is_empty() && !coding.eq_ignore_ascii_case("identity"));
         let Some(coding) = codings.next().filter(|_| !rest.is_empty()) else {
-            return Some(Decoded { bytes: Cow::Borrowed(rest), complete });
+            return Some(Decoded {
+                bytes: Cow::Borrowed(rest),
+                complete,
+            });
         };
         let mut bytes = Vec::new();
         let limit = MAX_BODY as u64 + 1;
         let result = match (coding.to_ascii_lowercase().as_str(), codings.next()) {
-            ("gzip" | "x-gzip", None) => {
-                GzDecoder::new(&mut rest).take(limit).read_to_end(&mut bytes)
-            }
-            ("deflate", None) => ZlibDecoder::new(&mut rest).take(limit).read_to_end(&mut bytes),
+            ("gzip" | "x-gzip", None) => GzDecoder::new(&mut rest)
+                .take(limit)
+                .read_to_end(&mut bytes),
+            ("deflate", None) => ZlibDecoder::new(&mut rest)
+                .take(limit)
+                .read_to_end(&mut bytes),
             _ => return None,
         };
         if result.is_err_and(|error| complete || error.kind() != ErrorKind::UnexpectedEof) {
@@ -48,6 +53,9 @@ impl<'a> Body<'a> {
         }
         // Some servers go on to a second compressed stream, so what is left over counts as unseen.
         let complete = complete && rest.is_empty() && bytes.len() <= MAX_BODY;
-        Some(Decoded { bytes: Cow::Owned(bytes), complete })
+        Some(Decoded {
+            bytes: Cow::Owned(bytes),
+            complete,
+        })
     }
 }

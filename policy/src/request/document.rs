@@ -18,10 +18,17 @@ pub(super) struct Document {
 /// `None` unless all of it is valid, executable and within the limits.
 pub(super) fn parse(source: &str) -> Option<Document> {
     // Parsers differ on whether a lone carriage return ends a comment.
-    if source.split('\r').skip(1).any(|rest| !rest.starts_with('\n')) {
+    if source
+        .split('\r')
+        .skip(1)
+        .any(|rest| !rest.starts_with('\n'))
+    {
         return None;
     }
-    let tree = Parser::new(source).recursion_limit(MAX_DEPTH).token_limit(MAX_TOKENS).parse();
+    let tree = Parser::new(source)
+        .recursion_limit(MAX_DEPTH)
+        .token_limit(MAX_TOKENS)
+        .parse();
     if tree.errors().next().is_some() {
         return None;
     }
@@ -30,13 +37,19 @@ pub(super) fn parse(source: &str) -> Option<Document> {
     for definition in tree.document().definitions() {
         match definition {
             Definition::OperationDefinition(operation) => {
-                if operation.operation_type().is_some_and(|it| it.mutation_token().is_some()) {
+                if operation
+                    .operation_type()
+                    .is_some_and(|it| it.mutation_token().is_some())
+                {
                     pending.push(operation.selection_set()?);
                 }
             }
             Definition::FragmentDefinition(fragment) => {
                 let name = fragment.fragment_name()?.name()?.text().to_string();
-                fragments.entry(name).or_default().push(fragment.selection_set()?);
+                fragments
+                    .entry(name)
+                    .or_default()
+                    .push(fragment.selection_set()?);
             }
             _ => return None,
         }
@@ -56,7 +69,11 @@ pub(super) fn parse(source: &str) -> Option<Document> {
         }
     }
     mutations.remove("__typename");
-    let strings = if mutations.is_empty() { Vec::new() } else { strings(source) };
+    let strings = if mutations.is_empty() {
+        Vec::new()
+    } else {
+        strings(source)
+    };
     Some(Document { mutations, strings })
 }
 
@@ -65,6 +82,8 @@ fn strings(source: &str) -> Vec<Option<String>> {
         Some(block) => Some(block.to_owned()),
         None => serde_json::from_str(literal).ok(),
     };
-    let literals = Lexer::new(source).flatten().filter(|it| it.kind() == TokenKind::StringValue);
+    let literals = Lexer::new(source)
+        .flatten()
+        .filter(|it| it.kind() == TokenKind::StringValue);
     literals.map(|token| value(token.data())).collect()
 }

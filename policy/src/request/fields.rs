@@ -26,8 +26,10 @@ impl Fields {
     pub fn read(head: &Head, body: Body) -> Option<Self> {
         let decoded = body.decode(head).filter(|decoded| decoded.complete)?;
         let bytes = &*decoded.bytes;
-        let mut fields =
-            Self { stated: head.parameters().map(field).collect(), accidental: vec![] };
+        let mut fields = Self {
+            stated: head.parameters().map(field).collect(),
+            accidental: vec![],
+        };
         if bytes.is_empty() {
             return Some(fields);
         }
@@ -39,7 +41,9 @@ impl Fields {
         let is_form = head.has_media_type(FORM);
         let is_encoded = matches!(decoded.bytes, Cow::Owned(_));
         if content_type.to_ascii_lowercase().starts_with("multipart/") {
-            fields.stated.extend(multipart::parse(content_type, bytes).filter(|_| !is_encoded)?);
+            fields
+                .stated
+                .extend(multipart::parse(content_type, bytes).filter(|_| !is_encoded)?);
         } else if let Some(json) = Json::parse(bytes) {
             match json {
                 Json::Object(members) => fields.stated.extend(members),
@@ -50,7 +54,9 @@ impl Fields {
                 fields.accidental = form(body.bytes)?;
             }
         } else if head.has_media_type("application/graphql") {
-            fields.stated.push(field(("query".into(), str::from_utf8(bytes).ok()?.into())));
+            fields
+                .stated
+                .push(field(("query".into(), str::from_utf8(bytes).ok()?.into())));
         } else if is_form && !is_encoded && starts_like_a_form(bytes) {
             fields.stated.extend(form(bytes)?);
         } else {
@@ -69,7 +75,9 @@ impl Fields {
 pub(super) fn form_pairs(form: &[u8]) -> impl Iterator<Item = (Cow<'_, str>, Cow<'_, str>)> {
     form.split(|byte| *byte == b'&')
         .flat_map(|pair| {
-            let pieces = pair.contains(&b';').then(|| pair.split(|byte| *byte == b';'));
+            let pieces = pair
+                .contains(&b';')
+                .then(|| pair.split(|byte| *byte == b';'));
             std::iter::once(pair).chain(pieces.into_iter().flatten())
         })
         .flat_map(form_urlencoded::parse)
@@ -77,7 +85,9 @@ pub(super) fn form_pairs(form: &[u8]) -> impl Iterator<Item = (Cow<'_, str>, Cow
 
 /// The words of a name such as `_json[][query]`.
 pub(super) fn words(name: &str) -> impl Iterator<Item = &str> {
-    name.split(['[', ']']).map(str::trim).filter(|word| !word.is_empty())
+    name.split(['[', ']'])
+        .map(str::trim)
+        .filter(|word| !word.is_empty())
 }
 
 fn form(bytes: &[u8]) -> Option<Vec<Field>> {
@@ -92,12 +102,22 @@ fn field((name, value): (Cow<str>, Cow<str>)) -> Field {
 
 /// Anything else may be JSON to a parser that forgives comments, a byte order mark or trailing text.
 fn starts_like_a_form(bytes: &[u8]) -> bool {
-    bytes.first().is_some_and(|byte| byte.is_ascii_alphabetic() || *byte == b'_')
+    bytes
+        .first()
+        .is_some_and(|byte| byte.is_ascii_alphabetic() || *byte == b'_')
 }
 
 pub(super) fn is_utf8(content_type: &str) -> bool {
-    content_type.to_ascii_lowercase().split("charset").skip(1).all(|rest| {
-        let name = rest.split(';').next().unwrap_or_default().trim_matches(['=', '"', ' ']);
-        matches!(name, "utf-8" | "utf8" | "us-ascii" | "iso-8859-1")
-    })
+    content_type
+        .to_ascii_lowercase()
+        .split("charset")
+        .skip(1)
+        .all(|rest| {
+            let name = rest
+                .split(';')
+                .next()
+                .unwrap_or_default()
+                .trim_matches(['=', '"', ' ']);
+            matches!(name, "utf-8" | "utf8" | "us-ascii" | "iso-8859-1")
+        })
 }

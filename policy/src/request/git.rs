@@ -24,15 +24,23 @@ pub(super) const TRANSPORT: Table = Table {
         // An LFS server may live at any address. Away from the usual one, its media type marks it.
         by_body(M::POST, "**/lfs/objects/batch", lfs::batch),
         by_body(M::POST, "**/objects/batch", lfs::batch).when(lfs::is_api_call),
-        rule(M::POST, "**/locks/verify", Effect::read("list Git LFS locks"))
-            .when(|head, path| lfs::is_api_call(head, path) && head.has_no_query()),
+        rule(
+            M::POST,
+            "**/locks/verify",
+            Effect::read("list Git LFS locks"),
+        )
+        .when(|head, path| lfs::is_api_call(head, path) && head.has_no_query()),
         rule(M::UNSAFE, "**/lfs/locks/**", LOCK),
         rule(M::POST, "**/locks/**", LOCK).when(lfs::is_api_call),
         rule(M::UNSAFE, "**/info/lfs/**", lfs::UPLOAD),
         rule(M::UNSAFE, "**/lfs|gitlab-lfs/objects/**", lfs::UPLOAD),
         rule(M::POST, "**/verify", lfs::UPLOAD).when(lfs::is_api_call),
         rule(M::PUT, "**/*", lfs::UPLOAD).when(lfs::is_upload_to_storage),
-        rule(M::STORE, "**/*.git/head|packed-refs|refs|objects|info/**", DAV_PUSH),
+        rule(
+            M::STORE,
+            "**/*.git/head|packed-refs|refs|objects|info/**",
+            DAV_PUSH,
+        ),
         rule(M::STORE, "**/info/refs", DAV_PUSH),
         rule(M::STORE, "**/refs/heads|tags/**", DAV_PUSH),
         rule(M::STORE, "**/objects/pack|info/pack*", DAV_PUSH),
@@ -55,25 +63,47 @@ fn is_sent_as_fetch(head: &Head, _: &Segments) -> bool {
 /// Many APIs ignore the content type and end a path with a name that the client picks, so the body
 /// must open as a fetch does.
 fn fetch(head: &Head, body: Body) -> Verdict {
-    const OPENINGS: &[&str] = &["want ", "command=", "agent=", "object-format=", "session-id="];
-    let is_fetch = body.decode(head).is_some_and(|body| match Packets(&body.bytes).next_line() {
-        Ok(Some(line)) => OPENINGS.iter().any(|opening| line.starts_with(opening.as_bytes())),
-        Ok(None) => body.complete && body.bytes.len() == 4,
-        Err(_) => body.complete && body.bytes.is_empty(),
-    });
-    if is_fetch { Effect::read("git fetch") } else { UNKNOWN_WRITE }.into()
+    const OPENINGS: &[&str] = &[
+        "want ",
+        "command=",
+        "agent=",
+        "object-format=",
+        "session-id=",
+    ];
+    let is_fetch = body
+        .decode(head)
+        .is_some_and(|body| match Packets(&body.bytes).next_line() {
+            Ok(Some(line)) => OPENINGS
+                .iter()
+                .any(|opening| line.starts_with(opening.as_bytes())),
+            Ok(None) => body.complete && body.bytes.len() == 4,
+            Err(_) => body.complete && body.bytes.is_empty(),
+        });
+    if is_fetch {
+        Effect::read("git fetch")
+    } else {
+        UNKNOWN_WRITE
+    }
+    .into()
 }
 
 fn archive(head: &Head, body: Body) -> Verdict {
     let is_archive = body.decode(head).is_some_and(|body| {
         matches!(Packets(&body.bytes).next_line(), Ok(Some(line)) if line.starts_with(b"argument "))
     });
-    if is_archive { Effect::read("git archive") } else { UNKNOWN_WRITE }.into()
+    if is_archive {
+        Effect::read("git archive")
+    } else {
+        UNKNOWN_WRITE
+    }
+    .into()
 }
 
 /// git writes an object under a longer temporary name and then moves it.
 fn is_loose_object(_: &Head, path: &Segments) -> bool {
-    let [.., folder, name] = path else { return false };
+    let [.., folder, name] = path else {
+        return false;
+    };
     is_hex(folder, 2) && name.get(..38).is_some_and(|id| is_hex(id, 38))
 }
 

@@ -22,7 +22,9 @@ const PERSISTED: Effect = Effect::unreadable(ANY_WRITE, "persisted GraphQL opera
 const MAX_DOCUMENTS: usize = 256;
 
 fn judge(head: &Head, body: Body) -> Verdict {
-    let Some(fields) = Fields::read(head, body) else { return UNREADABLE.into() };
+    let Some(fields) = Fields::read(head, body) else {
+        return UNREADABLE.into();
+    };
     let mut call = Call {
         is_safe: !head.methods().overlaps(Methods::UNSAFE),
         verdict: READ.into(),
@@ -94,7 +96,11 @@ impl Call {
                 // Batches do not nest, which bounds this recursion.
                 let nests = |name: &str| words(&name.to_lowercase()).any(|it| it == "operations");
                 for field in fields {
-                    if nests(&field.0) { self.verdict.merge(UNREADABLE) } else { self.field(field) }
+                    if nests(&field.0) {
+                        self.verdict.merge(UNREADABLE)
+                    } else {
+                        self.field(field)
+                    }
                 }
             }
             if self.documents == before {
@@ -109,8 +115,12 @@ impl Call {
         if self.is_safe && !(source.contains("mutation") && source.contains('{')) {
             return;
         }
-        let parsed = (self.documents <= MAX_DOCUMENTS).then(|| document::parse(source)).flatten();
-        let Some(parsed) = parsed else { return self.verdict.merge(UNREADABLE) };
+        let parsed = (self.documents <= MAX_DOCUMENTS)
+            .then(|| document::parse(source))
+            .flatten();
+        let Some(parsed) = parsed else {
+            return self.verdict.merge(UNREADABLE);
+        };
         self.verdict.merge(Effect::read("GraphQL query"));
         for name in &parsed.mutations {
             self.verdict.merge(mutations::effect(name));
@@ -125,12 +135,19 @@ impl Call {
 
     /// Variables may themselves be JSON in a string.
     fn variables(&mut self, value: &Json) {
-        let encoded = value.text().filter(|text| text.trim_start().starts_with(['{', '/']));
+        let encoded = value
+            .text()
+            .filter(|text| text.trim_start().starts_with(['{', '/']));
         match encoded.map(|text| Json::parse(text.as_bytes())) {
             Some(None) => self.texts.push(None),
-            decoded => decoded.flatten().as_ref().unwrap_or(value).each_text(&mut |text| {
-                self.texts.extend(text.contains('/').then(|| Some(text.to_owned())));
-            }),
+            decoded => decoded
+                .flatten()
+                .as_ref()
+                .unwrap_or(value)
+                .each_text(&mut |text| {
+                    self.texts
+                        .extend(text.contains('/').then(|| Some(text.to_owned())));
+                }),
         }
     }
 
@@ -148,11 +165,13 @@ impl Call {
 
 fn names_persisted(extensions: &Json) -> bool {
     let has_key = |it: &Json| match it {
-        Json::Object(fields) => {
-            fields.iter().any(|(it, _)| it.to_lowercase().contains("persisted"))
-        }
+        Json::Object(fields) => fields
+            .iter()
+            .any(|(it, _)| it.to_lowercase().contains("persisted")),
         _ => false,
     };
-    let decoded = extensions.text().and_then(|text| Json::parse(text.as_bytes()));
+    let decoded = extensions
+        .text()
+        .and_then(|text| Json::parse(text.as_bytes()));
     has_key(decoded.as_ref().unwrap_or(extensions))
 }

@@ -51,7 +51,9 @@ impl Methods {
             ("OPTIONS", Methods::PROBE),
             ("PROPFIND", Methods::PROBE),
         ];
-        let row = NAMES.iter().find(|(known, _)| known.eq_ignore_ascii_case(name.trim()));
+        let row = NAMES
+            .iter()
+            .find(|(known, _)| known.eq_ignore_ascii_case(name.trim()));
         row.map_or(Self::OTHER, |(_, method)| *method)
     }
 }
@@ -78,16 +80,22 @@ impl<'a> Head<'a> {
 
     /// The request's own method, and those that a header or the query string asks for instead.
     pub(super) fn methods(&self) -> Methods {
-        let headers = ["x-http-method-override", "x-http-method", "x-method-override"]
-            .into_iter()
-            .flat_map(|name| self.values(name))
-            .flat_map(|value| value.split(','))
-            .map(Methods::named);
+        let headers = [
+            "x-http-method-override",
+            "x-http-method",
+            "x-method-override",
+        ]
+        .into_iter()
+        .flat_map(|name| self.values(name))
+        .flat_map(|value| value.split(','))
+        .map(Methods::named);
         let parameters = self
             .parameters()
             .filter(|(name, _)| name.trim().eq_ignore_ascii_case("_method"))
             .map(|(_, value)| Methods::named(&value));
-        headers.chain(parameters).fold(Methods::named(self.method), Methods::or)
+        headers
+            .chain(parameters)
+            .fold(Methods::named(self.method), Methods::or)
     }
 
     /// Like [`Self::methods`], and allowing for a `_method` field in a form that is not read.
@@ -103,15 +111,26 @@ impl<'a> Head<'a> {
 
     /// Whether a header asks the server to route by another path than the one that was judged.
     pub(super) fn overrides_path(&self) -> bool {
-        self.values("x-original-url").chain(self.values("x-rewrite-url")).next().is_some()
+        self.values("x-original-url")
+            .chain(self.values("x-rewrite-url"))
+            .next()
+            .is_some()
     }
 
     /// The content type without its parameters, unless there are several. With none, servers
     /// assume a form.
     pub(super) fn media_type(&self) -> Option<&'a str> {
         let mut values = self.values("content-type");
-        let media = values.next().unwrap_or_default().split([';', ',']).next()?.trim();
-        values.next().is_none().then_some(if media.is_empty() { FORM } else { media })
+        let media = values
+            .next()
+            .unwrap_or_default()
+            .split([';', ','])
+            .next()?
+            .trim();
+        values
+            .next()
+            .is_none()
+            .then_some(if media.is_empty() { FORM } else { media })
     }
 
     pub(super) fn has_media_type(&self, wanted: &str) -> bool {
@@ -119,7 +138,8 @@ impl<'a> Head<'a> {
     }
 
     pub(super) fn is_sent_by(&self, products: &[&str]) -> bool {
-        self.values("user-agent").any(|agent| products.iter().any(|it| starts_with(agent, it)))
+        self.values("user-agent")
+            .any(|agent| products.iter().any(|it| starts_with(agent, it)))
     }
 }
 
@@ -128,5 +148,6 @@ fn is(text: &str, wanted: &str) -> bool {
 }
 
 fn starts_with(text: &str, prefix: &str) -> bool {
-    text.get(..prefix.len()).is_some_and(|start| is(start, prefix))
+    text.get(..prefix.len())
+        .is_some_and(|start| is(start, prefix))
 }

@@ -21,7 +21,9 @@ pub(super) fn is_upload_to_storage(head: &Head, path: &Segments) -> bool {
 }
 
 pub(super) fn batch(head: &Head, body: Body) -> Verdict {
-    let Some(fields) = Fields::read(head, body) else { return UNREADABLE.into() };
+    let Some(fields) = Fields::read(head, body) else {
+        return UNREADABLE.into();
+    };
     let operations: Vec<_> = fields
         .all()
         .filter(|(name, _)| words(name).any(|word| word.eq_ignore_ascii_case("operation")))
@@ -31,7 +33,11 @@ pub(super) fn batch(head: &Head, body: Body) -> Verdict {
         UPLOAD
     } else if operations.is_empty() || operations.iter().any(|it| *it != Some("download")) {
         UNREADABLE
-    } else if fields.stated.iter().all(|(name, _)| BATCH_KEYS.contains(&name.as_str())) {
+    } else if fields
+        .stated
+        .iter()
+        .all(|(name, _)| BATCH_KEYS.contains(&name.as_str()))
+    {
         Effect::read("download from Git LFS")
     } else {
         UNKNOWN_WRITE

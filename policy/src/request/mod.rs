@@ -78,7 +78,10 @@ pub fn classify(head: &Head, body: Body) -> Verdict {
     }
     if methods.overlaps(Methods::UNSAFE) {
         if head.overrides_path() {
-            verdict.merge(Effect::unreadable(ANY_WRITE, "write to a path named in a header"));
+            verdict.merge(Effect::unreadable(
+                ANY_WRITE,
+                "write to a path named in a header",
+            ));
         }
         if !exempt && verdict.classes.intersection(ANY_WRITE).is_empty() {
             verdict.merge(UNKNOWN_WRITE);

@@ -13,7 +13,9 @@ pub(super) fn parse(content_type: &str, body: &[u8]) -> Option<Vec<Field>> {
     let mut fields = Vec::new();
     while !matches!(rest, b"--" | b"--\r\n") {
         let end = finder.find(rest)?;
-        fields.push(part(rest[..end].strip_prefix(b"\r\n")?.strip_suffix(b"\r\n")?)?);
+        fields.push(part(
+            rest[..end].strip_prefix(b"\r\n")?.strip_suffix(b"\r\n")?,
+        )?);
         rest = &rest[end + delimiter.len()..];
     }
     Some(fields)
@@ -37,7 +39,10 @@ fn part(part: &[u8]) -> Option<Field> {
             _ => return None,
         }
     }
-    Some((name?.to_owned(), Json::Text(String::from_utf8_lossy(&content[4..]).into_owned())))
+    Some((
+        name?.to_owned(),
+        Json::Text(String::from_utf8_lossy(&content[4..]).into_owned()),
+    ))
 }
 
 fn field_name(disposition: &str) -> Option<&str> {
@@ -53,5 +58,7 @@ fn unquote(text: &str) -> Option<&str> {
 
 fn is_plain(text: &str, punctuation: &str) -> bool {
     !text.is_empty()
-        && text.chars().all(|it| it.is_ascii_alphanumeric() || punctuation.contains(it))
+        && text
+            .chars()
+            .all(|it| it.is_ascii_alphanumeric() || punctuation.contains(it))
 }

@@ -11,7 +11,11 @@ const MUTATIONS: &[(Effect, &[&str])] = &[
     (OPEN_PR, &["createPullRequest", "mergeRequestCreate"]),
     (
         OPEN_PR_AND_BRANCH,
-        &["revertPullRequest", "securityFindingCreateMergeRequest", "scanExecutionPolicyCommit"],
+        &[
+            "revertPullRequest",
+            "securityFindingCreateMergeRequest",
+            "scanExecutionPolicyCommit",
+        ],
     ),
     (
         MERGE_PR,
@@ -23,24 +27,105 @@ const MUTATIONS: &[(Effect, &[&str])] = &[
         ],
     ),
     (UPDATE_PR_BRANCH, &["updatePullRequestBranch"]),
-    (CHANGE_REF, &["createRef", "updateRef", "updateRefs", "deleteRef", "mergeBranch"]),
-    (CHANGE_REF, &["createLinkedBranch", "createBranch", "branchDelete", "tagCreate", "tagDelete"]),
-    (WRITE_CONTENTS, &["createCommitOnBranch", "commitCreate", "projectSyncFork"]),
-    (WRITE_CONTENTS, &["projectBlobsRemove", "projectTextReplace"]),
+    (
+        CHANGE_REF,
+        &[
+            "createRef",
+            "updateRef",
+            "updateRefs",
+            "deleteRef",
+            "mergeBranch",
+        ],
+    ),
+    (
+        CHANGE_REF,
+        &[
+            "createLinkedBranch",
+            "createBranch",
+            "branchDelete",
+            "tagCreate",
+            "tagDelete",
+        ],
+    ),
+    (
+        WRITE_CONTENTS,
+        &["createCommitOnBranch", "commitCreate", "projectSyncFork"],
+    ),
+    (
+        WRITE_CONTENTS,
+        &["projectBlobsRemove", "projectTextReplace"],
+    ),
     // Each commits a pipeline's configuration to a new branch.
-    (WRITE_CONTENTS, &["configureSast", "configureSastIac", "configureSecretDetection"]),
-    (WRITE_CONTENTS, &["configureDependencyScanning", "configureContainerScanning"]),
+    (
+        WRITE_CONTENTS,
+        &[
+            "configureSast",
+            "configureSastIac",
+            "configureSecretDetection",
+        ],
+    ),
+    (
+        WRITE_CONTENTS,
+        &["configureDependencyScanning", "configureContainerScanning"],
+    ),
     (RELEASE, &["releaseCreate"]),
     (OTHER, &["*PullRequestCreationCap"]),
-    (EDIT_PR, &["*PullRequest", "*mergeRequest", "*MergeRequest", "*mergeTrain"]),
-    (EDIT_PR, &["*requestReviews", "*ReviewThread", "*FileAsViewed", "requestCopilotCodeReview"]),
+    (
+        EDIT_PR,
+        &[
+            "*PullRequest",
+            "*mergeRequest",
+            "*MergeRequest",
+            "*mergeTrain",
+        ],
+    ),
+    (
+        EDIT_PR,
+        &[
+            "*requestReviews",
+            "*ReviewThread",
+            "*FileAsViewed",
+            "requestCopilotCodeReview",
+        ],
+    ),
     (EDIT_PR, &["*DiffNote"]),
     // These take an opaque id, which may be an issue's or a pull request's.
-    (ISSUE_OR_PR, &["addComment", "*IssueComment", "*minimizeComment", "*Reaction"]),
-    (ISSUE_OR_PR, &["*Labelable", "*Assignable", "*Lockable", "*awardEmoji"]),
-    (ISSUE_OR_PR, &["createNote", "updateNote", "destroyNote", "noteConvertToThread"]),
-    (ISSUE_OR_PR, &["createDiscussion", "discussionToggleResolve"]),
-    (WRITE_ISSUE, &["createIssue", "updateIssue", "closeIssue", "reopenIssue", "deleteIssue"]),
+    (
+        ISSUE_OR_PR,
+        &[
+            "addComment",
+            "*IssueComment",
+            "*minimizeComment",
+            "*Reaction",
+        ],
+    ),
+    (
+        ISSUE_OR_PR,
+        &["*Labelable", "*Assignable", "*Lockable", "*awardEmoji"],
+    ),
+    (
+        ISSUE_OR_PR,
+        &[
+            "createNote",
+            "updateNote",
+            "destroyNote",
+            "noteConvertToThread",
+        ],
+    ),
+    (
+        ISSUE_OR_PR,
+        &["createDiscussion", "discussionToggleResolve"],
+    ),
+    (
+        WRITE_ISSUE,
+        &[
+            "createIssue",
+            "updateIssue",
+            "closeIssue",
+            "reopenIssue",
+            "deleteIssue",
+        ],
+    ),
 ];
 
 const OTHER: Effect = Effect::known(VENDOR, "GraphQL mutation");
@@ -49,19 +134,34 @@ const OTHER: Effect = Effect::known(VENDOR, "GraphQL mutation");
 const WITH_QUICK_ACTIONS: &[(Actions, &[&str])] = &[
     (ON_ISSUE, &["createNote", "updateNote", "createDiscussion"]),
     (ON_ISSUE, &["createIssue", "updateIssue", "*workItem"]),
-    (ON_MERGE_REQUEST, &["createNote", "updateNote", "createDiscussion", "*DiffNote"]),
+    (
+        ON_MERGE_REQUEST,
+        &["createNote", "updateNote", "createDiscussion", "*DiffNote"],
+    ),
     (ON_MERGE_REQUEST, &["*mergeRequest"]),
-    (ON_COMMIT, &["createNote", "updateNote", "createDiscussion", "*DiffNote"]),
+    (
+        ON_COMMIT,
+        &["createNote", "updateNote", "createDiscussion", "*DiffNote"],
+    ),
 ];
 
 pub(super) fn effect(name: &str) -> Effect {
-    MUTATIONS.iter().find(|(_, names)| has(names, name)).map_or(OTHER, |(effect, _)| *effect)
+    MUTATIONS
+        .iter()
+        .find(|(_, names)| has(names, name))
+        .map_or(OTHER, |(effect, _)| *effect)
 }
 
 pub(super) fn quick_actions(name: &str) -> impl Iterator<Item = Actions> {
-    WITH_QUICK_ACTIONS.iter().filter(|(_, names)| has(names, name)).map(|(actions, _)| *actions)
+    WITH_QUICK_ACTIONS
+        .iter()
+        .filter(|(_, names)| has(names, name))
+        .map(|(actions, _)| *actions)
 }
 
 fn has(names: &[&str], name: &str) -> bool {
-    names.iter().any(|it| it.strip_prefix('*').map_or(*it == name, |word| name.contains(word)))
+    names.iter().any(|it| {
+        it.strip_prefix('*')
+            .map_or(*it == name, |word| name.contains(word))
+    })
 }

@@ -113,15 +113,22 @@ pub(super) struct Reading<'a> {
 
 /// The ways to read a path. `with_format` adds those that take `.json` and the like for a format.
 pub(super) fn readings(path: &str, with_format: bool) -> Vec<Reading<'_>> {
-    let mut readings =
-        vec![Reading { segments: segments(path).collect(), literal: !path.contains(';') }];
+    let mut readings = vec![Reading {
+        segments: segments(path).collect(),
+        literal: !path.contains(';'),
+    }];
     if path.contains('%') {
         let decoded = decode_twice(path).replace('\\', "/");
         let routed = decoded.split(['?', '#']).next().unwrap_or_default();
-        let segments: Vec<_> = segments(routed).map(|it| Cow::Owned(it.into_owned())).collect();
+        let segments: Vec<_> = segments(routed)
+            .map(|it| Cow::Owned(it.into_owned()))
+            .collect();
         if segments != readings[0].segments {
             readings[0].literal = false;
-            readings.push(Reading { segments, literal: false });
+            readings.push(Reading {
+                segments,
+                literal: false,
+            });
         }
     }
     if with_format {
@@ -138,9 +145,16 @@ fn segments(path: &str) -> impl Iterator<Item = Cow<'_, str>> {
             return Cow::Borrowed(segment);
         }
         let name = segment.split(';').next().unwrap_or_default();
-        Cow::Owned(percent_decode_str(name).decode_utf8_lossy().trim().to_ascii_lowercase())
+        Cow::Owned(
+            percent_decode_str(name)
+                .decode_utf8_lossy()
+                .trim()
+                .to_ascii_lowercase(),
+        )
     };
-    path.split('/').map(read).filter(|segment| !segment.is_empty())
+    path.split('/')
+        .map(read)
+        .filter(|segment| !segment.is_empty())
 }
 
 fn without_format<'a>(reading: &Reading<'a>) -> Option<Reading<'a>> {
@@ -148,5 +162,8 @@ fn without_format<'a>(reading: &Reading<'a>) -> Option<Reading<'a>> {
     let (stem, _) = last.rsplit_once('.')?;
     let mut segments = parents.to_vec();
     segments.extend((!stem.is_empty()).then(|| Cow::Owned(stem.to_owned())));
-    Some(Reading { segments, literal: false })
+    Some(Reading {
+        segments,
+        literal: false,
+    })
 }

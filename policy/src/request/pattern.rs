@@ -20,7 +20,10 @@ enum Glob {
 
 impl Glob {
     fn new(text: &'static str) -> Self {
-        debug_assert!(text.matches('*').count() < 2 && text == text.to_lowercase(), "{text}");
+        debug_assert!(
+            text.matches('*').count() < 2 && text == text.to_lowercase(),
+            "{text}"
+        );
         match text.split_once('*') {
             Some((prefix, suffix)) => Self::Around(prefix, suffix),
             None if text == "#" => Self::Number,
@@ -34,7 +37,11 @@ impl Glob {
             Self::Around(prefix, suffix) => {
                 segment.len() >= prefix.len() + suffix.len()
                     && prefix.bytes().zip(segment.bytes()).all(|(a, b)| a == b)
-                    && suffix.bytes().rev().zip(segment.bytes().rev()).all(|(a, b)| a == b)
+                    && suffix
+                        .bytes()
+                        .rev()
+                        .zip(segment.bytes().rev())
+                        .all(|(a, b)| a == b)
             }
             Self::Number => segment.starts_with(|it: char| it.is_ascii_digit()),
         }
@@ -45,12 +52,20 @@ impl Pattern {
     pub fn new(text: &'static str) -> Self {
         let (start, end) = (text.strip_prefix("**/"), text.ends_with("/**"));
         let inner = start.unwrap_or(text).trim_end_matches("/**");
-        let segments = inner.split_terminator('/').map(|it| it.split('|').map(Glob::new).collect());
-        Self { open_start: start.is_some(), open_end: end, segments: segments.collect() }
+        let segments = inner
+            .split_terminator('/')
+            .map(|it| it.split('|').map(Glob::new).collect());
+        Self {
+            open_start: start.is_some(),
+            open_end: end,
+            segments: segments.collect(),
+        }
     }
 
     pub fn matches(&self, path: &Segments) -> bool {
-        let Some(spare) = path.len().checked_sub(self.segments.len()) else { return false };
+        let Some(spare) = path.len().checked_sub(self.segments.len()) else {
+            return false;
+        };
         match (self.open_start, self.open_end) {
             (false, false) => spare == 0 && self.starts(path),
             (false, true) => self.starts(path),

@@ -26,7 +26,12 @@ pub(super) fn write_issue(head: &Head, body: Body) -> Verdict {
 }
 
 pub(super) fn comment_on_commit(head: &Head, body: Body) -> Verdict {
-    judge(Effect::known(VENDOR, "comment on a commit"), ON_COMMIT, head, body)
+    judge(
+        Effect::known(VENDOR, "comment on a commit"),
+        ON_COMMIT,
+        head,
+        body,
+    )
 }
 
 pub(super) fn open_merge_request(head: &Head, body: Body) -> Verdict {
@@ -53,14 +58,20 @@ fn judge(effect: Effect, actions: Actions, head: &Head, body: Body) -> Verdict {
 /// Adds the actions in `text`. Markdown is not parsed, so one in a code block counts too.
 pub(super) fn scan(text: &str, actions: Actions, verdict: &mut Verdict) {
     // GitLab drops carriage returns wherever they are, and folds case by Unicode's rules.
-    for line in text.split('\n').filter_map(|line| line.trim_start().strip_prefix('/')) {
+    for line in text
+        .split('\n')
+        .filter_map(|line| line.trim_start().strip_prefix('/'))
+    {
         let word: String = line
             .chars()
             .filter(|it| *it != '\r')
             .take_while(|it| it.is_alphanumeric() || matches!(it, '_' | '/' | '-'))
             .flat_map(char::to_uppercase)
             .collect();
-        if let Some((_, effect)) = actions.iter().find(|(it, _)| it.eq_ignore_ascii_case(&word)) {
+        if let Some((_, effect)) = actions
+            .iter()
+            .find(|(it, _)| it.eq_ignore_ascii_case(&word))
+        {
             verdict.merge(*effect);
         }
     }
@@ -68,6 +79,8 @@ pub(super) fn scan(text: &str, actions: Actions, verdict: &mut Verdict) {
 
 /// Adds every action, for text that cannot be read.
 pub(super) fn assume_all(actions: Actions, verdict: &mut Verdict) {
-    actions.iter().for_each(|(_, effect)| verdict.merge(*effect));
+    actions
+        .iter()
+        .for_each(|(_, effect)| verdict.merge(*effect));
     verdict.shape = Shape::Unreadable;
 }

@@ -9,11 +9,18 @@ const MAX_REFS: usize = 64;
 const MAX_REF_LENGTH: usize = 255;
 
 /// Gitea and Gerrit open a review for a push to one of these.
-const REVIEW_REFS: &[&str] = &["refs/for/", "refs/for-review/", "refs/draft/", "refs/drafts/"];
+const REVIEW_REFS: &[&str] = &[
+    "refs/for/",
+    "refs/for-review/",
+    "refs/draft/",
+    "refs/drafts/",
+];
 
 const OPENS: Effect = Effect::known(PUSH.union(PR_CREATE), "git push that opens a pull request");
-const EDITS: Effect =
-    Effect::known(PUSH.union(PR_PUBLISH), "git push that edits or merges a pull request");
+const EDITS: Effect = Effect::known(
+    PUSH.union(PR_PUBLISH),
+    "git push that edits or merges a pull request",
+);
 
 pub(super) enum Fault {
     Truncated,
@@ -109,10 +116,20 @@ fn update(line: &[u8], verdict: &mut Verdict) -> Option<()> {
     if new.bytes().all(|digit| digit == b'0') && verdict.classes == PUSH {
         verdict.operation = "git push that deletes a ref";
     }
-    let printable = |it: char| if it.is_control() { char::REPLACEMENT_CHARACTER } else { it };
+    let printable = |it: char| {
+        if it.is_control() {
+            char::REPLACEMENT_CHARACTER
+        } else {
+            it
+        }
+    };
     match verdict.refs.len() {
-        ..MAX_REFS => verdict.refs.push(name.chars().take(MAX_REF_LENGTH).map(printable).collect()),
-        MAX_REFS => verdict.refs.push("[and more refs, which are not shown]".into()),
+        ..MAX_REFS => verdict
+            .refs
+            .push(name.chars().take(MAX_REF_LENGTH).map(printable).collect()),
+        MAX_REFS => verdict
+            .refs
+            .push("[and more refs, which are not shown]".into()),
         _ => {}
     }
     Some(())
@@ -120,7 +137,9 @@ fn update(line: &[u8], verdict: &mut Verdict) -> Option<()> {
 
 /// GitLab applies every `merge_request` option but `create` to a request that is already open.
 fn option(line: &str, verdict: &mut Verdict) {
-    let Some((namespace, rest)) = line.trim_start_matches('.').split_once('.') else { return };
+    let Some((namespace, rest)) = line.trim_start_matches('.').split_once('.') else {
+        return;
+    };
     if matches!(namespace.trim(), "merge_request" | "mr") {
         let key = rest.split('=').next().unwrap_or_default().trim();
         verdict.merge(if key == "create" { OPENS } else { EDITS });

@@ -27,7 +27,12 @@ enum Judge {
 }
 
 pub(super) const fn rule(methods: Methods, path: &'static str, effect: Effect) -> Rule {
-    Rule { methods, path, condition: |_, _| true, judge: Judge::Fixed(effect) }
+    Rule {
+        methods,
+        path,
+        condition: |_, _| true,
+        judge: Judge::Fixed(effect),
+    }
 }
 
 pub(super) const fn by_body(
@@ -35,7 +40,12 @@ pub(super) const fn by_body(
     path: &'static str,
     judge: fn(&Head, Body) -> Verdict,
 ) -> Rule {
-    Rule { methods, path, condition: |_, _| true, judge: Judge::ByBody(judge) }
+    Rule {
+        methods,
+        path,
+        condition: |_, _| true,
+        judge: Judge::ByBody(judge),
+    }
 }
 
 impl Rule {
@@ -77,7 +87,11 @@ impl Index {
     pub fn new(tables: &[Table]) -> Self {
         let compile = |table: &Table| Compiled {
             roots: table.roots.iter().copied().map(Pattern::new).collect(),
-            rules: table.rules.iter().map(|rule| (Pattern::new(rule.path), rule)).collect(),
+            rules: table
+                .rules
+                .iter()
+                .map(|rule| (Pattern::new(rule.path), rule))
+                .collect(),
         };
         Self(tables.iter().map(compile).collect())
     }
@@ -97,13 +111,20 @@ impl Index {
                     if let Some(&(_, rule)) = found
                         && !hits.iter().any(|hit| std::ptr::eq(hit.rule, rule))
                     {
-                        hits.push(Hit { rule, literal: reading.literal });
+                        hits.push(Hit {
+                            rule,
+                            literal: reading.literal,
+                        });
                     }
                 };
                 if table.roots.is_empty() {
                     search(&reading.segments);
                 }
-                table.roots.iter().flat_map(|root| root.tails(&reading.segments)).for_each(search);
+                table
+                    .roots
+                    .iter()
+                    .flat_map(|root| root.tails(&reading.segments))
+                    .for_each(search);
             }
         }
         hits

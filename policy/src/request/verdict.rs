@@ -56,11 +56,19 @@ pub(super) struct Effect {
 
 impl Effect {
     pub const fn known(classes: ClassSet, operation: &'static str) -> Self {
-        Self { classes, operation, shape: Shape::Known }
+        Self {
+            classes,
+            operation,
+            shape: Shape::Known,
+        }
     }
 
     pub const fn unreadable(classes: ClassSet, operation: &'static str) -> Self {
-        Self { classes, operation, shape: Shape::Unreadable }
+        Self {
+            classes,
+            operation,
+            shape: Shape::Unreadable,
+        }
     }
 
     pub const fn read(operation: &'static str) -> Self {
@@ -69,8 +77,19 @@ impl Effect {
 }
 
 impl From<Effect> for Verdict {
-    fn from(Effect { classes, operation, shape }: Effect) -> Self {
-        Self { classes, operation, refs: Vec::new(), shape }
+    fn from(
+        Effect {
+            classes,
+            operation,
+            shape,
+        }: Effect,
+    ) -> Self {
+        Self {
+            classes,
+            operation,
+            refs: Vec::new(),
+            shape,
+        }
     }
 }
 
@@ -82,8 +101,11 @@ pub(super) const INSTALL: ClassSet = ClassSet::of(&[EffectClass::PackageInstall]
 pub(super) const ANY_WRITE: ClassSet = PUSH.union(PR_CREATE).union(PR_PUBLISH).union(VENDOR);
 
 pub(super) const READ: Effect = Effect::read("read");
-pub(super) const UNKNOWN_WRITE: Effect =
-    Effect { classes: VENDOR, operation: "HTTP write", shape: Shape::UnknownWrite };
+pub(super) const UNKNOWN_WRITE: Effect = Effect {
+    classes: VENDOR,
+    operation: "HTTP write",
+    shape: Shape::UnknownWrite,
+};
 
 pub(super) const WRITE_CONTENTS: Effect = Effect::known(PUSH, "write repository contents");
 pub(super) const CHANGE_REF: Effect = Effect::known(PUSH, "change a branch or tag");
@@ -95,7 +117,9 @@ pub(super) const MERGE_PR: Effect = Effect::known(PR_PUBLISH.union(PUSH), "merge
 pub(super) const UPDATE_PR_BRANCH: Effect =
     Effect::known(PR_PUBLISH.union(PUSH), "update a pull request's branch");
 pub(super) const WRITE_ISSUE: Effect = Effect::known(VENDOR, "file or edit an issue");
-pub(super) const ISSUE_OR_PR: Effect =
-    Effect::unreadable(PR_PUBLISH.union(VENDOR), "comment on or edit an issue or pull request");
+pub(super) const ISSUE_OR_PR: Effect = Effect::unreadable(
+    PR_PUBLISH.union(VENDOR),
+    "comment on or edit an issue or pull request",
+);
 /// Publishing a release makes its tag if there is none.
 pub(super) const RELEASE: Effect = Effect::known(PUSH.union(VENDOR), "publish a release");

@@ -11,8 +11,10 @@ fn update(name: &str) -> String {
 }
 
 fn push(refs: &[&str], options: &[&str]) -> String {
-    let mut body: String =
-        refs.iter().map(|name| packet(&(update(name) + "\0 push-options"))).collect();
+    let mut body: String = refs
+        .iter()
+        .map(|name| packet(&(update(name) + "\0 push-options")))
+        .collect();
     if !options.is_empty() {
         body += "0000";
         body.extend(options.iter().map(|option| packet(option)));
@@ -22,13 +24,20 @@ fn push(refs: &[&str], options: &[&str]) -> String {
 
 #[test]
 fn a_fetch_is_a_read() {
-    expect(READ, "GET /o/r.git/info/refs?service=git-upload-pack\nPROPFIND /r.git/");
+    expect(
+        READ,
+        "GET /o/r.git/info/refs?service=git-upload-pack\nPROPFIND /r.git/",
+    );
     let want = packet(&format!("want {}\n", "a".repeat(40)));
     for path in ["/o/r", "/repos/team/r.git", "/My%20Project/_git/r"] {
         let line = format!("POST {path}/git-upload-pack");
         for body in [&want, "0014command=ls-refs\n0000", "0000"] {
             assert_eq!(send(&line, &[FETCH], body).classes, READ, "{line}");
-            assert_eq!(send(&line, &[FETCH, GZIP], gzip(body)).classes, READ, "{line}");
+            assert_eq!(
+                send(&line, &[FETCH, GZIP], gzip(body)).classes,
+                READ,
+                "{line}"
+            );
         }
     }
 }
@@ -37,7 +46,11 @@ fn a_fetch_is_a_read() {
 fn a_write_cannot_pass_as_a_fetch() {
     for (line, body, classes) in [
         ("PUT /repos/o/r/contents/git-upload-pack", "0000", PUSH),
-        ("POST /api/v1/repos/o/r/contents/git-upload-pack", "0000", PUSH),
+        (
+            "POST /api/v1/repos/o/r/contents/git-upload-pack",
+            "0000",
+            PUSH,
+        ),
         ("POST /repos/o/r/statuses/git-upload-pack", "{}", VENDOR),
         ("POST /hook/git-upload-pack?text=hello", "0000", VENDOR),
         ("POST /hook;/git-upload-pack", "0000", VENDOR),
@@ -50,12 +63,19 @@ fn a_write_cannot_pass_as_a_fetch() {
 
 #[test]
 fn the_advertisement_is_a_push() {
-    for query in ["service=git-receive-pack", "service=x&service=git-%72eceive-pack"] {
+    for query in [
+        "service=git-receive-pack",
+        "service=x&service=git-%72eceive-pack",
+    ] {
         let line = format!("GET /r/info/refs?{query}");
         assert!(is_preamble(&line, &[], ""));
         expect(PUSH, &line);
     }
-    assert!(!is_preamble("GET /r/info/refs?service=git-upload-pack", &[], ""));
+    assert!(!is_preamble(
+        "GET /r/info/refs?service=git-upload-pack",
+        &[],
+        ""
+    ));
     assert!(!is_preamble(RECEIVE, &[], ""));
 }
 
@@ -65,7 +85,10 @@ fn a_push_names_its_refs() {
     let body = packet(&format!("shallow {}", "b".repeat(40))) + &push(&refs, &[]);
     let large = body.clone() + &"x".repeat(2 * MAX_BODY);
     let zipped = gzip(&large);
-    let cut = Body { bytes: &zipped[..zipped.len() / 4], complete: false };
+    let cut = Body {
+        bytes: &zipped[..zipped.len() / 4],
+        complete: false,
+    };
     for verdict in [
         send(RECEIVE, &[], &body),
         send(RECEIVE, &[], &large),
@@ -77,7 +100,10 @@ fn a_push_names_its_refs() {
         assert_eq!(verdict.refs, refs);
     }
     assert_eq!(send(RECEIVE, &[], "0000").classes, PUSH);
-    assert_eq!(send(RECEIVE, &[], push(&["a\x1b"], &[])).refs, ["a\u{fffd}"]);
+    assert_eq!(
+        send(RECEIVE, &[], push(&["a\x1b"], &[])).refs,
+        ["a\u{fffd}"]
+    );
 }
 
 #[test]
@@ -85,26 +111,47 @@ fn a_push_may_open_or_merge_a_pull_request() {
     let classes = |refs: &[&str], options| send(RECEIVE, &[], push(refs, options)).classes;
     let main = ["refs/heads/main"];
     assert_eq!(classes(&main, &["ci.skip"]), PUSH);
-    assert_eq!(classes(&main, &["merge_request.create"]), PUSH.union(CREATE));
+    assert_eq!(
+        classes(&main, &["merge_request.create"]),
+        PUSH.union(CREATE)
+    );
     assert_eq!(classes(&main, &[". mr . create=1"]), PUSH.union(CREATE));
     assert_eq!(classes(&main, &["merge_request.auto_merge"]), MERGE);
 
     let mut many = vec!["refs/heads/a"; 100];
     many.push("refs/for/main");
     let verdict = send(RECEIVE, &[], push(&many, &[]));
-    assert_eq!((verdict.classes, verdict.refs.len()), (PUSH.union(CREATE), 64 + 1));
+    assert_eq!(
+        (verdict.classes, verdict.refs.len()),
+        (PUSH.union(CREATE), 64 + 1)
+    );
 
-    let lines = ["push-cert\0", "nonce 1\n\n", &update("refs/f"), "or/x\n", "push-cert-end\n"];
+    let lines = [
+        "push-cert\0",
+        "nonce 1\n\n",
+        &update("refs/f"),
+        "or/x\n",
+        "push-cert-end\n",
+    ];
     let signed = send(RECEIVE, &[], lines.map(packet).concat() + "0000PACK");
-    assert_eq!((signed.classes, signed.refs), (PUSH.union(CREATE), vec!["refs/for/x".into()]));
+    assert_eq!(
+        (signed.classes, signed.refs),
+        (PUSH.union(CREATE), vec!["refs/for/x".into()])
+    );
 }
 
 #[test]
 fn an_unreadable_push_is_all_that_it_might_be() {
     let verdict = send(RECEIVE, &[], push(&vec!["refs/heads/a"; 12_000], &[]));
-    assert_eq!((verdict.classes, verdict.shape), (MERGE.union(CREATE), Shape::Unreadable));
+    assert_eq!(
+        (verdict.classes, verdict.shape),
+        (MERGE.union(CREATE), Shape::Unreadable)
+    );
     assert_eq!(send(RECEIVE, &[], "junk").classes, ANY_WRITE);
-    assert_eq!(send(RECEIVE, &[("content-encoding", "br")], "0000").classes, ANY_WRITE);
+    assert_eq!(
+        send(RECEIVE, &[("content-encoding", "br")], "0000").classes,
+        ANY_WRITE
+    );
 }
 
 #[test]
@@ -113,7 +160,10 @@ fn webdav_pushes() {
         PUSH,
         "LOCK /r/refs/heads/main\nPUT /r/info/refs\nMKCOL /r/objects/ab/\nPUT /r.git/HEAD",
     );
-    expect(PUSH, &format!("MOVE /r/objects/ab/{}_token", "c".repeat(38)));
+    expect(
+        PUSH,
+        &format!("MOVE /r/objects/ab/{}_token", "c".repeat(38)),
+    );
 }
 
 #[test]
@@ -124,7 +174,11 @@ fn lfs_goes_by_direction() {
         (batch, download, READ),
         ("POST /store/objects/batch", download, READ),
         (batch, r#"{"operation":"upload"}"#, PUSH),
-        (batch, r#"{"operation":"download","Operation":"upload"}"#, PUSH),
+        (
+            batch,
+            r#"{"operation":"download","Operation":"upload"}"#,
+            PUSH,
+        ),
         (&format!("{batch}?operation=upload"), download, PUSH),
         (batch, r#"{"operation":"download","text":"hello"}"#, VENDOR),
         (batch, "{}", PUSH.union(VENDOR)),
@@ -138,12 +192,18 @@ fn lfs_goes_by_direction() {
         assert_eq!(send(line, &[LFS], body).classes, classes, "{line} {body}");
     }
     let store = format!("PUT /media/{}", "a".repeat(64));
-    assert_eq!(send(&store, &[("user-agent", "git-lfs/3.6")], "").classes, PUSH);
+    assert_eq!(
+        send(&store, &[("user-agent", "git-lfs/3.6")], "").classes,
+        PUSH
+    );
     expect(VENDOR, &store);
 }
 
 fn is_preamble(line: &str, headers: &[Header], body: &str) -> bool {
-    let body = Body { bytes: body.as_bytes(), complete: true };
+    let body = Body {
+        bytes: body.as_bytes(),
+        complete: true,
+    };
     with_head(line, headers, |head| is_push_preamble(head, body))
 }
 
@@ -152,10 +212,22 @@ fn no_write_passes_for_a_preamble() {
     let push = [("content-type", "application/x-git-receive-pack-request")];
     assert!(is_preamble(RECEIVE, &push, "0000"));
     assert!(!is_preamble(RECEIVE, &[FORM], "0000"));
-    assert!(!is_preamble("POST /r/git-receive-pack?content=x", &push, "0000"));
-    assert!(!is_preamble("POST /repos/o/r/contents/git-receive-pack", &push, "0000"));
+    assert!(!is_preamble(
+        "POST /r/git-receive-pack?content=x",
+        &push,
+        "0000"
+    ));
+    assert!(!is_preamble(
+        "POST /repos/o/r/contents/git-receive-pack",
+        &push,
+        "0000"
+    ));
     let as_get = [("x-http-method", "GET")];
-    assert!(!is_preamble("PUT /r/info/refs?service=git-receive-pack", &as_get, "{}"));
+    assert!(!is_preamble(
+        "PUT /r/info/refs?service=git-receive-pack",
+        &as_get,
+        "{}"
+    ));
 }
 
 #[test]

@@ -11,15 +11,36 @@ fn document(source: &str) -> Verdict {
 fn root_fields_decide() {
     for (source, classes) in [
         ("{ viewer { login } }", READ),
-        ("query mutation { createPullRequest: a(b: \"mutation{c}\") } # mutation{d}", READ),
-        ("mutation Read { viewer: createPullRequest(input: {}) { id } }", CREATE),
-        ("mutation { createPullRequest: createIssue { mergePullRequest } }", VENDOR),
-        ("query A { a } mutation B { updateRef @skip(if: true) { id } }", PUSH),
-        ("mutation { ...A } fragment A on M { ...A ... { createCommitOnBranch } }", PUSH),
-        ("mutation { ...A } fragment A on M { __typename } fragment A on M { deleteRef }", PUSH),
+        (
+            "query mutation { createPullRequest: a(b: \"mutation{c}\") } # mutation{d}",
+            READ,
+        ),
+        (
+            "mutation Read { viewer: createPullRequest(input: {}) { id } }",
+            CREATE,
+        ),
+        (
+            "mutation { createPullRequest: createIssue { mergePullRequest } }",
+            VENDOR,
+        ),
+        (
+            "query A { a } mutation B { updateRef @skip(if: true) { id } }",
+            PUSH,
+        ),
+        (
+            "mutation { ...A } fragment A on M { ...A ... { createCommitOnBranch } }",
+            PUSH,
+        ),
+        (
+            "mutation { ...A } fragment A on M { __typename } fragment A on M { deleteRef }",
+            PUSH,
+        ),
         ("mutation { enablePullRequestAutoMerge }", MERGE),
         ("mutation { mergeRequestAccept }", MERGE),
-        ("mutation { addPullRequestReview mergeRequestSetDraft }", PUBLISH),
+        (
+            "mutation { addPullRequestReview mergeRequestSetDraft }",
+            PUBLISH,
+        ),
         ("mutation { addComment }", PUBLISH.union(VENDOR)),
         ("mutation { revertPullRequest }", CREATE.union(PUSH)),
     ] {
@@ -42,25 +63,52 @@ fn a_document_is_found_wherever_a_server_would_look() {
         ("POST /api/graphql.json", JSON, open.clone()),
         (POST, FORM, open.clone()),
         (POST, JSON, format!("[{read},{open}]")),
-        (POST, JSON, format!(r#"{{"query":"{{a}}","_json":[{open}]}}"#)),
-        (POST, JSON, format!(r#"{{"query":"{OPEN}","query":"{{a}}"}}"#)),
-        (POST, JSON, format!(r#"{{"query":"{{a}}","\u0051uery":"{OPEN}"}}"#)),
+        (
+            POST,
+            JSON,
+            format!(r#"{{"query":"{{a}}","_json":[{open}]}}"#),
+        ),
+        (
+            POST,
+            JSON,
+            format!(r#"{{"query":"{OPEN}","query":"{{a}}"}}"#),
+        ),
+        (
+            POST,
+            JSON,
+            format!(r#"{{"query":"{{a}}","\u0051uery":"{OPEN}"}}"#),
+        ),
         (POST, FORM, format!("query={OPEN}")),
         (POST, FORM, format!("query={{a}}&_json[][query]={OPEN}")),
-        (POST, FORM, format!(r#"{{"query":"{{a}}","variables":{{"a":"&query={OPEN}&"}}}}"#)),
+        (
+            POST,
+            FORM,
+            format!(r#"{{"query":"{{a}}","variables":{{"a":"&query={OPEN}&"}}}}"#),
+        ),
         (POST, ("content-type", "application/graphql"), OPEN.into()),
         (POST, multipart, part("query", OPEN)),
         (POST, multipart, part("operations", &open)),
         (&format!("{POST}?query={OPEN}"), JSON, read.into()),
-        (&format!("GET /graphql?a=b;query={OPEN}"), JSON, String::new()),
+        (
+            &format!("GET /graphql?a=b;query={OPEN}"),
+            JSON,
+            String::new(),
+        ),
         ("GET /graphql", JSON, open.clone()),
     ] {
-        assert_eq!(send(line, &[header], &body).classes, CREATE, "{line} {body}");
+        assert_eq!(
+            send(line, &[header], &body).classes,
+            CREATE,
+            "{line} {body}"
+        );
     }
     let mut zlib = ZlibEncoder::new(Vec::new(), Compression::fast());
     zlib.write_all(open.as_bytes()).unwrap();
     let deflate = ("content-encoding", "deflate");
-    assert_eq!(send(POST, &[JSON, deflate], zlib.finish().unwrap()).classes, CREATE);
+    assert_eq!(
+        send(POST, &[JSON, deflate], zlib.finish().unwrap()).classes,
+        CREATE
+    );
     assert_eq!(send(POST, &[JSON, GZIP], gzip(&open)).classes, CREATE);
 }
 
@@ -69,10 +117,19 @@ fn queries_are_reads_unless_they_may_be_something_else() {
     let read = r#"{"query":"{a}","variables":{"query":"mutation"},"operationName":null}"#;
     assert_eq!(send(POST, &[FORM], read).classes, READ);
     assert_eq!(send("POST /v1/graphql", &[JSON], read).classes, READ);
-    assert_eq!(send("GET /topics/graphql?query=a+b&id=1", &[], "").classes, READ);
+    assert_eq!(
+        send("GET /topics/graphql?query=a+b&id=1", &[], "").classes,
+        READ
+    );
     assert_eq!(send("PUT /bucket/graphql", &[JSON], read).classes, VENDOR);
-    assert_eq!(send("POST /hooks/graphql?text=hello", &[JSON], read).classes, VENDOR);
-    assert_eq!(send("POST /api/v1/repos/o/r/contents/graphql", &[JSON], read).classes, PUSH);
+    assert_eq!(
+        send("POST /hooks/graphql?text=hello", &[JSON], read).classes,
+        VENDOR
+    );
+    assert_eq!(
+        send("POST /api/v1/repos/o/r/contents/graphql", &[JSON], read).classes,
+        PUSH
+    );
 }
 
 #[test]
@@ -101,13 +158,25 @@ fn what_cannot_be_read_is_any_write() {
         document(&format!("{{a(b:{}", "[".repeat(100_000))),
         send(POST, &[JSON], ""),
         send(POST, &[JSON], "[".repeat(100_000)),
-        send(POST, &[JSON], r#"{"extensions":{"persistedQuery":{"sha256Hash":"a"}}}"#),
+        send(
+            POST,
+            &[JSON],
+            r#"{"extensions":{"persistedQuery":{"sha256Hash":"a"}}}"#,
+        ),
         send(POST, &[JSON], r#"{"query":"{a}","documentId":"a"}"#),
         send(POST, &[JSON], format!(r#"[{read},{{"hash":"a"}}]"#)),
         send(POST, &[FORM], format!("{read}&query={{a}}")),
         send(POST, &[JSON, FORM], read),
-        send(POST, &[("content-type", "application/json; charset=utf-7")], read),
-        send(POST, &[("content-type", "multipart/form-data; boundary=b")], "--b\nquery"),
+        send(
+            POST,
+            &[("content-type", "application/json; charset=utf-7")],
+            read,
+        ),
+        send(
+            POST,
+            &[("content-type", "multipart/form-data; boundary=b")],
+            "--b\nquery",
+        ),
         send(POST, &[JSON], &padded),
         send(POST, &[JSON, GZIP], gzip(&padded)),
         send(POST, &[JSON, GZIP], [gzip(read), gzip(read)].concat()),
@@ -116,6 +185,10 @@ fn what_cannot_be_read_is_any_write() {
     .iter()
     .enumerate()
     {
-        assert_eq!((verdict.classes, verdict.shape), (ANY_WRITE, Shape::Unreadable), "{case}");
+        assert_eq!(
+            (verdict.classes, verdict.shape),
+            (ANY_WRITE, Shape::Unreadable),
+            "{case}"
+        );
     }
 }

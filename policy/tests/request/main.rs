@@ -25,14 +25,24 @@ const ANY_WRITE: ClassSet = MERGE.union(CREATE).union(VENDOR);
 type Header<'a> = (&'a str, &'a str);
 const JSON: Header = ("content-type", "application/json");
 const FORM: Header = ("content-type", "application/x-www-form-urlencoded");
-const LFS: Header = ("content-type", "application/vnd.git-lfs+json; charset=utf-8");
+const LFS: Header = (
+    "content-type",
+    "application/vnd.git-lfs+json; charset=utf-8",
+);
 const FETCH: Header = ("content-type", "application/x-git-upload-pack-request");
 const GZIP: Header = ("content-encoding", "gzip");
 
 fn with_head<T>(line: &str, headers: &[Header], then: impl FnOnce(&Head) -> T) -> T {
     let (method, target) = line.split_once(' ').unwrap();
-    let (path, query) = target.split_once('?').map_or((target, None), |(p, q)| (p, Some(q)));
-    then(&Head { method, path: &normalise_path(path).unwrap(), query, headers })
+    let (path, query) = target
+        .split_once('?')
+        .map_or((target, None), |(p, q)| (p, Some(q)));
+    then(&Head {
+        method,
+        path: &normalise_path(path).unwrap(),
+        query,
+        headers,
+    })
 }
 
 /// Classifies as the gateway does: with the start of the body, and only if it is asked for.
@@ -40,7 +50,13 @@ fn send(line: &str, headers: &[Header], body: impl AsRef<[u8]>) -> Verdict {
     with_head(line, headers, |head| {
         let all = if needs_body(head) { body.as_ref() } else { &[] };
         let bytes = &all[..all.len().min(MAX_BODY)];
-        classify(head, Body { bytes, complete: bytes.len() == all.len() })
+        classify(
+            head,
+            Body {
+                bytes,
+                complete: bytes.len() == all.len(),
+            },
+        )
     })
 }
 
@@ -48,7 +64,11 @@ fn send(line: &str, headers: &[Header], body: impl AsRef<[u8]>) -> Verdict {
 #[track_caller]
 fn expect(classes: ClassSet, lines: &str) {
     for line in lines.lines().map(str::trim) {
-        assert_eq!(send(line, &[JSON], "{}").classes.to_string(), classes.to_string(), "{line}");
+        assert_eq!(
+            send(line, &[JSON], "{}").classes.to_string(),
+            classes.to_string(),
+            "{line}"
+        );
     }
 }
 

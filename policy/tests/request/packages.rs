@@ -20,7 +20,10 @@ fn package_files_are_installs() {
              GET /channel/noarch/a-1.0-0.conda
              GET /channel/linux-64/a-1.0-0.tar.bz2",
     );
-    assert_eq!(send("GET /a.tar.gz", &[("user-agent", "pip/25.0")], "").classes, INSTALL);
+    assert_eq!(
+        send("GET /a.tar.gz", &[("user-agent", "pip/25.0")], "").classes,
+        INSTALL
+    );
     expect(INSTALL.union(VENDOR), "POST /gems/a-1.0.gem");
 }
 
@@ -61,7 +64,14 @@ fn publishing_is_a_known_write() {
         "POST /stage/o/a/1.0/noarch/a-1.0-0.conda",
     ] {
         let verdict = send(line, &[JSON], "");
-        assert_eq!((verdict.classes, verdict.shape), (VENDOR, Shape::Known), "{line}");
+        assert_eq!(
+            (verdict.classes, verdict.shape),
+            (VENDOR, Shape::Known),
+            "{line}"
+        );
     }
-    assert_eq!(send("PUT /name", &[("npm-command", "publish")], "").shape, Shape::Known);
+    assert_eq!(
+        send("PUT /name", &[("npm-command", "publish")], "").shape,
+        Shape::Known
+    );
 }

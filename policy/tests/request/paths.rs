@@ -2,7 +2,13 @@ use super::*;
 
 #[test]
 fn what_servers_rely_on_is_kept() {
-    for path in ["/", "/@scope%2fname", "/p/group%2Fproject/", "/web/1/https://a.test/", "/a;b=C"] {
+    for path in [
+        "/",
+        "/@scope%2fname",
+        "/p/group%2Fproject/",
+        "/web/1/https://a.test/",
+        "/a;b=C",
+    ] {
         assert_eq!(normalise_path(path).unwrap(), path);
     }
 }
@@ -25,10 +31,22 @@ fn dot_segments_and_needless_escapes_are_resolved() {
 
 #[test]
 fn ambiguity_is_refused() {
-    for path in ["/a/..%2fb", "/a/..;/b", "/a%5c..%5cb", "/a/%252e%252e/b", "/a%2f.%2fb"] {
-        assert_eq!(normalise_path(path), Err(BadPath::HiddenDotSegment), "{path}");
+    for path in [
+        "/a/..%2fb",
+        "/a/..;/b",
+        "/a%5c..%5cb",
+        "/a/%252e%252e/b",
+        "/a%2f.%2fb",
+    ] {
+        assert_eq!(
+            normalise_path(path),
+            Err(BadPath::HiddenDotSegment),
+            "{path}"
+        );
     }
-    for path in ["", "*", "a", "/%", "/%é", "/%u002e", "/%00", "/a%0a", "/a\\b", "/a b", "/a#"] {
+    for path in [
+        "", "*", "a", "/%", "/%é", "/%u002e", "/%00", "/a%0a", "/a\\b", "/a b", "/a#",
+    ] {
         assert!(normalise_path(path).is_err(), "{path}");
     }
     assert_eq!(normalise_path(&"/a".repeat(9000)), Err(BadPath::TooLong));
@@ -55,9 +73,19 @@ fn lenient_spellings_keep_their_class() {
 
 #[test]
 fn overrides_add_to_the_request_and_never_replace_it() {
-    for name in ["x-http-method-override", "x-http-method", "x_method_override"] {
-        assert_eq!(send("GET /repos/o/r/pulls/1/merge", &[(name, "PUT")], "").classes, MERGE);
-        assert_eq!(send("POST /repos/o/r/pulls", &[(name, "GET")], "").classes, CREATE);
+    for name in [
+        "x-http-method-override",
+        "x-http-method",
+        "x_method_override",
+    ] {
+        assert_eq!(
+            send("GET /repos/o/r/pulls/1/merge", &[(name, "PUT")], "").classes,
+            MERGE
+        );
+        assert_eq!(
+            send("POST /repos/o/r/pulls", &[(name, "GET")], "").classes,
+            CREATE
+        );
         assert_eq!(send("POST /markdown", &[(name, "PUT")], "").classes, VENDOR);
     }
     assert!(
@@ -65,5 +93,8 @@ fn overrides_add_to_the_request_and_never_replace_it() {
             .classes
             .contains(EffectClass::GitPush)
     );
-    assert_eq!(send("POST /markdown", &[("x-original-url", "/x")], "").classes, ANY_WRITE);
+    assert_eq!(
+        send("POST /markdown", &[("x-original-url", "/x")], "").classes,
+        ANY_WRITE
+    );
 }

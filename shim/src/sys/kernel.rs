@@ -28,7 +28,12 @@ pub fn set_mount_flags(
         propagation: 0,
         userns_fd: 0,
     };
-    let flags = libc::AT_EMPTY_PATH | if reach == Reach::Tree { libc::AT_RECURSIVE } else { 0 };
+    let flags = libc::AT_EMPTY_PATH
+        | if reach == Reach::Tree {
+            libc::AT_RECURSIVE
+        } else {
+            0
+        };
     let fd = mount.as_fd().as_raw_fd();
     // SAFETY: the kernel only reads the empty path and `change`, whose size is passed with it.
     checked(unsafe {
@@ -47,12 +52,20 @@ pub fn set_mount_flags(
 /// Returns the listener. Once the supervisor has taken a call, only a fatal signal interrupts it.
 pub fn install_filter(program: &[libc::sock_filter]) -> io::Result<OwnedFd> {
     let len = program.len().try_into().map_err(io::Error::other)?;
-    let program = libc::sock_fprog { len, filter: program.as_ptr().cast_mut() };
+    let program = libc::sock_fprog {
+        len,
+        filter: program.as_ptr().cast_mut(),
+    };
     let flags =
         libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV;
     // SAFETY: the kernel copies `len` instructions from the slice and writes nothing.
     let fd = checked(unsafe {
-        syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &raw const program)
+        syscall(
+            libc::SYS_seccomp,
+            libc::SECCOMP_SET_MODE_FILTER,
+            flags,
+            &raw const program,
+        )
     })?;
     // SAFETY: the call returned a new descriptor that nothing else owns.
     Ok(unsafe { OwnedFd::from_raw_fd(fd as _) })
@@ -62,9 +75,16 @@ pub fn install_filter(program: &[libc::sock_filter]) -> io::Result<OwnedFd> {
 pub fn landlock_version() -> u8 {
     const ASK_VERSION: u32 = 1;
     // SAFETY: with this flag the kernel takes no pointer.
-    unsafe { syscall(libc::SYS_landlock_create_ruleset, 0usize, 0usize, ASK_VERSION) }
-        .try_into()
-        .unwrap_or(0)
+    unsafe {
+        syscall(
+            libc::SYS_landlock_create_ruleset,
+            0usize,
+            0usize,
+            ASK_VERSION,
+        )
+    }
+    .try_into()
+    .unwrap_or(0)
 }
 
 fn configure(
@@ -78,7 +98,10 @@ fn configure(
         .iter_mut()
         .zip(interface.bytes().take(libc::IFNAMSIZ - 1))
         .for_each(|(slot, byte)| *slot = byte as c_char);
-    let change = libc::ifreq { ifr_name, ifr_ifru: value };
+    let change = libc::ifreq {
+        ifr_name,
+        ifr_ifru: value,
+    };
     // SAFETY: both callers' requests read one `ifreq`, and only the union's field that they set.
     checked(unsafe { libc::ioctl(socket.as_raw_fd(), request as _, &raw const change) }).map(drop)
 }
@@ -88,7 +111,9 @@ pub fn loopback_up(socket: &OwnedFd) -> io::Result<()> {
         socket,
         "lo",
         libc::SIOCSIFFLAGS,
-        libc::__c_anonymous_ifr_ifru { ifru_flags: libc::IFF_UP as _ },
+        libc::__c_anonymous_ifr_ifru {
+            ifru_flags: libc::IFF_UP as _,
+        },
     )
 }
 
@@ -96,7 +121,10 @@ pub fn add_loopback_address(socket: &OwnedFd, alias: usize, address: Ipv4Addr) -
     let mut sa_data = [0; 14];
     // As in a `sockaddr_in`, the address follows two bytes of port.
     sa_data[2..6].copy_from_slice(&address.octets().map(|byte| byte as c_char));
-    let ifru_addr = libc::sockaddr { sa_family: libc::AF_INET as _, sa_data };
+    let ifru_addr = libc::sockaddr {
+        sa_family: libc::AF_INET as _,
+        sa_data,
+    };
     configure(
         socket,
         &format!("lo:{alias}"),

@@ -10,5 +10,9 @@ pub(crate) use process::{Waited, close_from, default_signals, fork, tag_of, wait
 
 /// Turns the C convention, -1 and `errno`, into a result.
 pub fn checked<T: PartialEq + From<i8>>(returned: T) -> std::io::Result<T> {
-    if returned == T::from(-1) { Err(std::io::Error::last_os_error()) } else { Ok(returned) }
+    if returned == T::from(-1) {
+        Err(std::io::Error::last_os_error())
+    } else {
+        Ok(returned)
+    }
 }

@@ -62,9 +62,18 @@ impl Exec<'_> {
             .chain(self.argv.iter().map(|word| word.as_ptr()))
             .chain([null(); 2])
             .collect();
-        let env: Vec<_> = self.env.iter().map(|entry| entry.as_ptr()).chain([null()]).collect();
+        let env: Vec<_> = self
+            .env
+            .iter()
+            .map(|entry| entry.as_ptr())
+            .chain([null()])
+            .collect();
         let mut failure = None;
-        let namespace = if matches!(self.group, Group::Namespace) { libc::CLONE_NEWPID } else { 0 };
+        let namespace = if matches!(self.group, Group::Namespace) {
+            libc::CLONE_NEWPID
+        } else {
+            0
+        };
         let mut child = || {
             let Err(error) = self.become_program(&mut argv, &env);
             failure = Some(error);
@@ -161,7 +170,11 @@ impl Exec<'_> {
 pub fn fork(keys: Keys, tag: Option<Tag>, child: &mut dyn FnMut() -> c_int) -> io::Result<Pid> {
     // SAFETY: the child gets its own copy of memory, and the shim has no other thread that could
     // be holding a lock in it.
-    unsafe { clone::<{ 256 << 10 }>(0, keys, &mut || set_tag(keys, tag).map_or(125, |()| child())) }
+    unsafe {
+        clone::<{ 256 << 10 }>(0, keys, &mut || {
+            set_tag(keys, tag).map_or(125, |()| child())
+        })
+    }
 }
 
 /// # Safety
@@ -181,26 +194,53 @@ unsafe fn clone<const STACK: usize>(
     // SAFETY: the stack is aligned and outlives the child's use of it. The key rides in the
     // argument for the parent's thread id, which the kernel ignores under these flags.
     checked(unsafe {
-        libc::clone(enter, top, flags | libc::SIGCHLD, (&raw mut child).cast(), keys.launch)
+        libc::clone(
+            enter,
+            top,
+            flags | libc::SIGCHLD,
+            (&raw mut child).cast(),
+            keys.launch,
+        )
     })
     .map(Pid::from_raw)
 }
 
 fn set_tag(keys: Keys, tag: Option<Tag>) -> io::Result<()> {
     let Some(tag) = tag else { return Ok(()) };
-    let limit = libc::rlimit64 { rlim_cur: tag, rlim_max: tag };
+    let limit = libc::rlimit64 {
+        rlim_cur: tag,
+        rlim_max: tag,
+    };
     // SAFETY: the kernel reads `limit` and writes nothing.
     checked(unsafe {
-        syscall(libc::SYS_prlimit64, 0, TAG_RESOURCE, &raw const limit, 0usize, 0usize, keys.launch)
+        syscall(
+            libc::SYS_prlimit64,
+            0,
+            TAG_RESOURCE,
+            &raw const limit,
+            0usize,
+            0usize,
+            keys.launch,
+        )
     })
     .map(drop)
 }
 
 pub fn tag_of(pid: Pid) -> Option<Tag> {
-    let mut limit = libc::rlimit64 { rlim_cur: 0, rlim_max: 0 };
+    let mut limit = libc::rlimit64 {
+        rlim_cur: 0,
+        rlim_max: 0,
+    };
     // SAFETY: the kernel writes one `rlimit64`.
-    let asked =
-        unsafe { syscall(libc::SYS_prlimit64, pid.as_raw(), TAG_RESOURCE, 0usize, &raw mut limit) };
+    let asked = unsafe {
+        syscall(
+            libc::SYS_prlimit64,
+            pid.as_raw(),
+            TAG_RESOURCE,
+            0usize,
+            &raw mut limit,
+        )
+    };
     (asked == 0).then_some(limit.rlim_max)
 }
 

@@ -38,7 +38,9 @@ struct Message {
 /// A null id is still an id. A long one could take many times its length in memory.
 fn short<'de, D: serde::Deserializer<'de>>(from: D) -> Result<Option<Value>, D::Error> {
     match <&RawValue>::deserialize(from)?.get() {
-        text if text.len() <= 256 => serde_json::from_str(text).map(Some).map_err(D::Error::custom),
+        text if text.len() <= 256 => serde_json::from_str(text)
+            .map(Some)
+            .map_err(D::Error::custom),
         _ => Err(D::Error::custom("an id or a method is at most 256 bytes")),
     }
 }
@@ -66,7 +68,10 @@ impl Session {
 }
 
 fn parse(line: &[u8]) -> Result<Message, Error> {
-    let line = line.strip_prefix(b"\xef\xbb\xbf").unwrap_or(line).trim_ascii_start();
+    let line = line
+        .strip_prefix(b"\xef\xbb\xbf")
+        .unwrap_or(line)
+        .trim_ascii_start();
     if line.starts_with(b"[") {
         return Err(Code::INVALID_REQUEST.because("batches are not taken; send one call a line"));
     }
@@ -94,7 +99,11 @@ pub async fn serve(session: io::Result<Arc<Session>>) {
 }
 
 async fn read(session: &Arc<Session>, budget: &Arc<Semaphore>) -> io::Result<()> {
-    let longest = if session.bound.is_some() { MAX_FROM_AGENT } else { MAX_MESSAGE };
+    let longest = if session.bound.is_some() {
+        MAX_FROM_AGENT
+    } else {
+        MAX_MESSAGE
+    };
     let (mut inbox, mut is_open) = (Inbox::new(longest), true);
     while is_open {
         let filled = session.line.fill(&mut inbox).await;
@@ -116,9 +125,12 @@ async fn read(session: &Arc<Session>, budget: &Arc<Semaphore>) -> io::Result<()>
                 ),
             };
             let (id, route) = match message {
-                Ok(Message { jsonrpc, id, method: Some(Value::String(method)), params })
-                    if jsonrpc.as_ref().is_some_and(|version| version == "2.0") =>
-                {
+                Ok(Message {
+                    jsonrpc,
+                    id,
+                    method: Some(Value::String(method)),
+                    params,
+                }) if jsonrpc.as_ref().is_some_and(|version| version == "2.0") => {
                     let route = methods::route(
                         session,
                         &method,
@@ -148,8 +160,11 @@ async fn read(session: &Arc<Session>, budget: &Arc<Semaphore>) -> io::Result<()>
                         std::future::poll_fn(|cx| Poll::Ready(answer.as_mut().poll(cx))).await;
                     let session = session.clone();
                     tokio::spawn(async move {
-                        let answer =
-                            if let Poll::Ready(done) = begun { done } else { answer.await };
+                        let answer = if let Poll::Ready(done) = begun {
+                            done
+                        } else {
+                            answer.await
+                        };
                         let _sending = session.supervisor.answers.take(0, usize::MAX, "answers");
                         (session.answer(id, answer).await, held)
                     });

@@ -20,10 +20,12 @@ pub fn close(held: impl Send + 'static) {
         (mpsc::channel(), mpsc::channel::<()>());
     let mut pending = PENDING.lock();
     pending.push(Box::new(held));
-    _ = std::thread::Builder::new().stack_size(64 << 10).spawn(move || {
-        _ = tell_copied.send(unshare(CloneFlags::CLONE_FILES));
-        _ = hear_dropped.recv();
-    });
+    _ = std::thread::Builder::new()
+        .stack_size(64 << 10)
+        .spawn(move || {
+            _ = tell_copied.send(unshare(CloneFlags::CLONE_FILES));
+            _ = hear_dropped.recv();
+        });
     if copied.recv() == Ok(Ok(())) {
         pending.clear();
     }

@@ -25,8 +25,13 @@ pub enum Route {
 }
 
 /// All that the socket inside a cell takes.
-const FOR_AGENTS: [&str; 5] =
-    [Hello::METHOD, GetProfile::METHOD, CheckTool::METHOD, CallVerb::METHOD, AwaitChange::METHOD];
+const FOR_AGENTS: [&str; 5] = [
+    Hello::METHOD,
+    GetProfile::METHOD,
+    CheckTool::METHOD,
+    CallVerb::METHOD,
+    AwaitChange::METHOD,
+];
 
 fn encode(answer: Result<impl Serialize, Error>) -> Answer {
     serde_json::to_string(&answer?).map_err(|error| Code::INTERNAL.because(error))
@@ -49,7 +54,9 @@ fn waiting<T: Serialize>(
 ) -> Result<Route, Error> {
     let answer = session.gone.clone().run_until_cancelled_owned(answer);
     later(async {
-        answer.await.unwrap_or_else(|| Err(Code::INTERNAL.because("the caller has gone")))
+        answer
+            .await
+            .unwrap_or_else(|| Err(Code::INTERNAL.because("the caller has gone")))
     })
 }
 
@@ -174,16 +181,25 @@ impl Session {
         id: Option<&Value>,
         inbox: &mut Inbox,
     ) -> Result<Route, Error> {
-        let wanted =
-            call.stdio.iter().flatten().filter(|attach| **attach == Attach::Descriptor).count();
-        let pipes = inbox.take_fds(wanted).ok_or_else(run::missing_descriptors)?;
-        let id = id.cloned().ok_or_else(|| Code::INVALID_REQUEST.because("a run needs an id"))?;
+        let wanted = call
+            .stdio
+            .iter()
+            .flatten()
+            .filter(|attach| **attach == Attach::Descriptor)
+            .count();
+        let pipes = inbox
+            .take_fds(wanted)
+            .ok_or_else(run::missing_descriptors)?;
+        let id = id
+            .cloned()
+            .ok_or_else(|| Code::INVALID_REQUEST.because("a run needs an id"))?;
         let (remote, receiver) = Remote::new();
         match self.runs.lock().entry(id.clone()) {
             std::collections::hash_map::Entry::Vacant(slot) => _ = slot.insert(remote),
             _ => {
-                return Err(Code::CONFLICT
-                    .because(format_args!("the run with the id {id} is still in progress")));
+                return Err(Code::CONFLICT.because(format_args!(
+                    "the run with the id {id} is still in progress"
+                )));
             }
         }
         later(async move {
@@ -210,19 +226,33 @@ impl Session {
         read: impl FnOnce(&Reader) -> Result<T, Error> + Send + 'static,
     ) -> Result<T, Error> {
         let most = crate::MOST_READERS;
-        let _share =
-            self.supervisor.readers.take(self.user.uid, most, "readers").map_err(|_| {
-                Code::OVER_QUOTA
-                    .because(format_args!("you are already reading the trail in {most} calls"))
+        let _share = self
+            .supervisor
+            .readers
+            .take(self.user.uid, most, "readers")
+            .map_err(|_| {
+                Code::OVER_QUOTA.because(format_args!(
+                    "you are already reading the trail in {most} calls"
+                ))
             })?;
         blocking(move || read(&self.supervisor.store.reader(self.as_reader())?)).await
     }
 
     async fn export(self: Arc<Self>, query: Export) -> Result<Events, Error> {
         let tells = query.progress;
-        let page = self.clone().read(move |reader| reader.export(&query)).await?;
+        let page = self
+            .clone()
+            .read(move |reader| reader.export(&query))
+            .await?;
         if tells {
-            self.notify("audit.progress", &Checked { done: page.cursor, total: page.last }).await;
+            self.notify(
+                "audit.progress",
+                &Checked {
+                    done: page.cursor,
+                    total: page.last,
+                },
+            )
+            .await;
         }
         Ok(page)
     }
@@ -231,7 +261,9 @@ impl Session {
         let (store, (sender, mut progress)) =
             (self.supervisor.store.clone(), tokio::sync::mpsc::channel(1));
         let verdict = blocking(move || {
-            store.verify(&query, |checked| _ = query.progress && sender.try_send(checked).is_ok())
+            store.verify(&query, |checked| {
+                _ = query.progress && sender.try_send(checked).is_ok()
+            })
         });
         let tell = async {
             while let Some(checked) = progress.recv().await {

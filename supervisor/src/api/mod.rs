@@ -50,18 +50,20 @@ fn accept(
 pub fn serve_operators(supervisor: &Arc<Supervisor>, listener: UnixListener) -> io::Result<()> {
     let supervisor = supervisor.clone();
     accept(listener, supervisor.draining.clone(), move |socket| {
-        let admitted = accounts::peer(&socket).map_err(Error::from).and_then(|(user, pid)| {
-            if !accounts::is_root() && user.uid != rustix::process::getuid().as_raw() {
-                return Err(Code::FORBIDDEN
-                    .because("this daemon is not root's, so it serves only its own user"));
-            }
-            let share = supervisor.connections.take(
-                user.uid,
-                supervisor.settings().policy.per_user.connections.get(),
-                "connections",
-            )?;
-            Ok((user, pid, share))
-        });
+        let admitted = accounts::peer(&socket)
+            .map_err(Error::from)
+            .and_then(|(user, pid)| {
+                if !accounts::is_root() && user.uid != rustix::process::getuid().as_raw() {
+                    return Err(Code::FORBIDDEN
+                        .because("this daemon is not root's, so it serves only its own user"));
+                }
+                let share = supervisor.connections.take(
+                    user.uid,
+                    supervisor.settings().policy.per_user.connections.get(),
+                    "connections",
+                )?;
+                Ok((user, pid, share))
+            });
         match admitted {
             Ok((user, pid, share)) => {
                 let served = connection::serve(Session::new(&supervisor, socket, user, pid, None));
@@ -80,9 +82,10 @@ pub fn serve_agents(
 ) -> io::Result<()> {
     let (supervisor, space, held) = (Arc::downgrade(supervisor), space.clone(), Quota::default());
     accept(listener, closing, move |socket| {
-        let (Some(supervisor), Ok(share)) =
-            (supervisor.upgrade(), held.take(0, MOST_AGENT_CONNECTIONS, "connections"))
-        else {
+        let (Some(supervisor), Ok(share)) = (
+            supervisor.upgrade(),
+            held.take(0, MOST_AGENT_CONNECTIONS, "connections"),
+        ) else {
             return connection::turn_away(
                 socket,
                 Code::OVER_QUOTA.because(format_args!(
@@ -103,6 +106,12 @@ pub fn serve_agents(
 
 /// Serves the process that the supervisor is embedded in.
 pub async fn serve_caller(supervisor: &Arc<Supervisor>, socket: UnixStream, user: Identity) {
-    connection::serve(Session::new(supervisor, socket, user, std::process::id() as i32, None))
-        .await;
+    connection::serve(Session::new(
+        supervisor,
+        socket,
+        user,
+        std::process::id() as i32,
+        None,
+    ))
+    .await;
 }

@@ -65,7 +65,11 @@ impl Session {
     }
 
     pub async fn notify(&self, method: &'static str, params: &impl Serialize) {
-        match pinfold_wire::encode(&Notification { jsonrpc: "2.0", method, params }) {
+        match pinfold_wire::encode(&Notification {
+            jsonrpc: "2.0",
+            method,
+            params,
+        }) {
             Ok(line) => self.send(&line).await,
             Err(_) => self.gone.cancel(),
         }
@@ -83,7 +87,8 @@ impl Session {
 
     /// Whose events the caller sees. `None` is everyone's.
     pub(super) fn as_reader(&self) -> Option<u32> {
-        self.as_operator().filter(|_| !self.supervisor.settings().is_auditor(&self.user))
+        self.as_operator()
+            .filter(|_| !self.supervisor.settings().is_auditor(&self.user))
     }
 
     /// Whom a run is for. In another's space, the administrator runs as its owner.
@@ -114,12 +119,16 @@ impl Session {
 
     /// The space that a call names, or inside a cell, that cell's.
     pub(super) fn space_in_view(&self, name: Option<&str>) -> Result<Option<StoredSpace>, Error> {
-        let Some(id) = self.bound else { return name.map(|name| self.space(name)).transpose() };
+        let Some(id) = self.bound else {
+            return name.map(|name| self.space(name)).transpose();
+        };
         let space = self.supervisor.store.space_by_id(id)?;
         match name.is_none_or(|name| *name == *space.name) {
             true => Ok(Some(space)),
-            false => Err(Code::FORBIDDEN
-                .because(format_args!("this socket is bound to the space {:?}", space.name))),
+            false => Err(Code::FORBIDDEN.because(format_args!(
+                "this socket is bound to the space {:?}",
+                space.name
+            ))),
         }
     }
 }

@@ -11,7 +11,9 @@ use crate::store::{Definition, StoredSpace};
 
 /// For the names of spaces and agents.
 pub(super) fn check_name(what: &str, name: &str) -> Result<(), Error> {
-    let is_plain = name.chars().all(|c| c.is_alphanumeric() || "._-".contains(c));
+    let is_plain = name
+        .chars()
+        .all(|c| c.is_alphanumeric() || "._-".contains(c));
     if is_plain && name.len() <= 128 && name.starts_with(char::is_alphanumeric) {
         return Ok(());
     }
@@ -20,7 +22,12 @@ pub(super) fn check_name(what: &str, name: &str) -> Result<(), Error> {
 
 impl Session {
     fn describe(&self, space: StoredSpace) -> Space {
-        let Definition { worktree, terms, owner, .. } = space.definition;
+        let Definition {
+            worktree,
+            terms,
+            owner,
+            ..
+        } = space.definition;
         Space {
             name: space.name.to_string(),
             owner: owner.uid,
@@ -38,7 +45,9 @@ impl Session {
             ask: call.ask,
             autonomy: Autonomy::ActWithApproval,
         };
-        terms.check().map_err(|error| Code::INVALID_PARAMS.because(error))?;
+        terms
+            .check()
+            .map_err(|error| Code::INVALID_PARAMS.because(error))?;
         // The resolved path is stored, so that no link can later lead the space elsewhere.
         let trial = Run {
             worktree: Some(call.worktree),
@@ -47,14 +56,28 @@ impl Session {
             ..Run::default()
         };
         let worktree = run::posture(self, trial).await?.posture.worktree;
-        let definition = Definition { worktree, terms, owner: self.user.clone(), stops: 0 };
+        let definition = Definition {
+            worktree,
+            terms,
+            owner: self.user.clone(),
+            stops: 0,
+        };
         let most = self.supervisor.settings().policy.per_user.spaces;
-        Ok(self.describe(self.supervisor.store.create_space(&call.name, definition, most)?))
+        Ok(self.describe(
+            self.supervisor
+                .store
+                .create_space(&call.name, definition, most)?,
+        ))
     }
 
     pub(super) fn list_spaces(&self, _: ListSpaces) -> Result<Spaces, Error> {
         let spaces = self.supervisor.store.spaces(self.as_operator())?;
-        Ok(Spaces { spaces: spaces.into_iter().map(|space| self.describe(space)).collect() })
+        Ok(Spaces {
+            spaces: spaces
+                .into_iter()
+                .map(|space| self.describe(space))
+                .collect(),
+        })
     }
 
     pub(super) fn show_space(&self, call: ShowSpace) -> Result<Space, Error> {
@@ -77,16 +100,20 @@ impl Session {
     }
 
     pub(super) async fn set_mode(&self, call: SetMode) -> Result<Space, Error> {
-        self.change_space(&call.name, "set-mode", |space| space.terms.mode = call.mode).await
-    }
-
-    pub(super) async fn set_autonomy(&self, call: SetAutonomy) -> Result<Space, Error> {
-        self.change_space(&call.name, "set-autonomy", |space| space.terms.autonomy = call.autonomy)
+        self.change_space(&call.name, "set-mode", |space| space.terms.mode = call.mode)
             .await
     }
 
+    pub(super) async fn set_autonomy(&self, call: SetAutonomy) -> Result<Space, Error> {
+        self.change_space(&call.name, "set-autonomy", |space| {
+            space.terms.autonomy = call.autonomy
+        })
+        .await
+    }
+
     pub(super) async fn stop_space(&self, call: StopSpace) -> Result<Space, Error> {
-        self.change_space(&call.name, "stop", |space| space.stops += 1).await
+        self.change_space(&call.name, "stop", |space| space.stops += 1)
+            .await
     }
 
     pub(super) async fn delete_space(&self, call: DeleteSpace) -> Result<Done, Error> {

@@ -32,10 +32,16 @@ fn home(controller: &str) -> Option<Home> {
     let listed =
         |list: &str, separator| list.split(separator).any(|name| name.trim() == controller);
     let find = |unified: bool| {
-        let own = memberships.lines().filter_map(|line| line.split_once(':')?.1.split_once(':'));
-        let (_, own) = own
-            .into_iter()
-            .find(|(names, _)| if unified { names.is_empty() } else { listed(names, ',') })?;
+        let own = memberships
+            .lines()
+            .filter_map(|line| line.split_once(':')?.1.split_once(':'));
+        let (_, own) = own.into_iter().find(|(names, _)| {
+            if unified {
+                names.is_empty()
+            } else {
+                listed(names, ',')
+            }
+        })?;
         mounts.lines().find_map(|line| {
             let (mount, source) = line.split_once(" - ")?;
             let (mount, source): (Vec<_>, Vec<_>) =
@@ -45,10 +51,17 @@ fn home(controller: &str) -> Option<Home> {
             } else {
                 source[0] == "cgroup" && listed(source.get(2)?, ',')
             };
-            let folder = Path::new(mount.get(4)?)
-                .join(Path::new(own).strip_prefix(mount.get(3)?).ok().filter(|_| fits)?);
-            let folder =
-                if unified && folder.ends_with(LEAF) { folder.parent()?.into() } else { folder };
+            let folder = Path::new(mount.get(4)?).join(
+                Path::new(own)
+                    .strip_prefix(mount.get(3)?)
+                    .ok()
+                    .filter(|_| fits)?,
+            );
+            let folder = if unified && folder.ends_with(LEAF) {
+                folder.parent()?.into()
+            } else {
+                folder
+            };
             Some(Home { folder, unified })
         })
     };
@@ -66,14 +79,18 @@ pub fn controllers() -> Vec<&'static str> {
             rustix::fs::access(&home.folder, rustix::fs::Access::WRITE_OK).is_ok() && home.is_ours()
         })
     };
-    ["memory", "pids", "cpu"].into_iter().filter(usable).collect()
+    ["memory", "pids", "cpu"]
+        .into_iter()
+        .filter(usable)
+        .collect()
 }
 
 impl Home {
     /// In version 2, whether no other process shares this cgroup. The root cgroup is exempt.
     fn is_ours(&self) -> bool {
         let others = |list: String| {
-            list.lines().any(|pid| pid != std::process::id().to_string() && !is_own_child(pid))
+            list.lines()
+                .any(|pid| pid != std::process::id().to_string() && !is_own_child(pid))
         };
         !self.unified
             || !self.folder.join("cgroup.type").exists()
@@ -81,8 +98,12 @@ impl Home {
     }
 
     fn delegate(&self, controller: &str) -> Result<()> {
-        let enable =
-            || fs::write(self.folder.join("cgroup.subtree_control"), format!("+{controller}"));
+        let enable = || {
+            fs::write(
+                self.folder.join("cgroup.subtree_control"),
+                format!("+{controller}"),
+            )
+        };
         if self.folder.join("cgroup.type").exists() {
             ensure!(self.is_ours(), "other processes share Pinfold's cgroup");
             let leaf = self.folder.join(LEAF);
@@ -98,8 +119,9 @@ impl Home {
     fn sweep(&self) {
         for entry in fs::read_dir(&self.folder).into_iter().flatten().flatten() {
             let name = entry.file_name();
-            let owner =
-                name.to_str().and_then(|name| name.strip_prefix("pinfold-")?.split('-').next());
+            let owner = name
+                .to_str()
+                .and_then(|name| name.strip_prefix("pinfold-")?.split('-').next());
             if owner.is_some_and(|pid| !Path::new("/proc").join(pid).exists()) {
                 _ = fs::remove_dir(entry.path());
             }
@@ -144,16 +166,34 @@ impl Cgroup {
         if limits == Limits::default() {
             return Ok(None);
         }
-        let name = format!("pinfold-{}-{}", std::process::id(), NEXT.fetch_add(1, Relaxed));
-        let mut cgroup = Self { folders: Vec::new(), last: OnceLock::new() };
+        let name = format!(
+            "pinfold-{}-{}",
+            std::process::id(),
+            NEXT.fetch_add(1, Relaxed)
+        );
+        let mut cgroup = Self {
+            folders: Vec::new(),
+            last: OnceLock::new(),
+        };
         let wanted = [
             ("memory", limits.memory.map(|bytes| bytes.get())),
             // The shim does not count.
-            ("pids", limits.processes.map(|count| MOST_PIDS.min(u64::from(count.get()) + 1))),
-            ("cpu", limits.cpu_percent.map(|percent| u64::from(percent.get()) * 1000)),
+            (
+                "pids",
+                limits
+                    .processes
+                    .map(|count| MOST_PIDS.min(u64::from(count.get()) + 1)),
+            ),
+            (
+                "cpu",
+                limits
+                    .cpu_percent
+                    .map(|percent| u64::from(percent.get()) * 1000),
+            ),
         ];
-        for (controller, amount) in
-            wanted.into_iter().filter_map(|(controller, amount)| Some((controller, amount?)))
+        for (controller, amount) in wanted
+            .into_iter()
+            .filter_map(|(controller, amount)| Some((controller, amount?)))
         {
             cgroup.limit(&name, controller, amount).with_context(|| {
                 format!("the {controller} limit cannot be enforced; use the system daemon, or start Pinfold in a cgroup of its own with `systemd-run --user --scope -p Delegate=yes`")
@@ -176,15 +216,17 @@ impl Cgroup {
         // Swap would otherwise stretch the memory limit. Its files exist only where it is accounted.
         let (file, swap) = match (controller, home.unified) {
             ("memory", true) => ("memory.max", Some(("memory.swap.max", 0))),
-            ("memory", false) => {
-                ("memory.limit_in_bytes", Some(("memory.memsw.limit_in_bytes", amount)))
-            }
+            ("memory", false) => (
+                "memory.limit_in_bytes",
+                Some(("memory.memsw.limit_in_bytes", amount)),
+            ),
             ("cpu", true) => ("cpu.max", None),
             ("cpu", false) => ("cpu.cfs_quota_us", None),
             _ => ("pids.max", None),
         };
-        for (file, amount) in
-            [(file, amount)].into_iter().chain(swap.filter(|(file, _)| folder.join(file).exists()))
+        for (file, amount) in [(file, amount)]
+            .into_iter()
+            .chain(swap.filter(|(file, _)| folder.join(file).exists()))
         {
             fs::write(folder.join(file), amount.to_string())
                 .with_context(|| format!("setting {file}"))?;
@@ -194,19 +236,28 @@ impl Cgroup {
 
     pub(super) fn admit(&self, pid: Pid) -> Result<()> {
         let join = |folder: &PathBuf| {
-            fs::write(folder.join("cgroup.procs"), pid.as_raw_nonzero().to_string())
+            fs::write(
+                folder.join("cgroup.procs"),
+                pid.as_raw_nonzero().to_string(),
+            )
         };
-        self.folders.iter().try_for_each(join).context("joining its cgroup")
+        self.folders
+            .iter()
+            .try_for_each(join)
+            .context("joining its cgroup")
     }
 
     pub fn usage(&self) -> Usage {
         let count = |files: &[&str], key: &str| {
             let texts = self.folders.iter().flat_map(|folder| {
-                files.iter().filter_map(move |file| fs::read_to_string(folder.join(file)).ok())
+                files
+                    .iter()
+                    .filter_map(move |file| fs::read_to_string(folder.join(file)).ok())
             });
             texts
                 .filter_map(|text| {
-                    text.lines().find_map(|line| line.strip_prefix(key)?.parse::<u64>().ok())
+                    text.lines()
+                        .find_map(|line| line.strip_prefix(key)?.parse::<u64>().ok())
                 })
                 .sum()
         };
@@ -218,7 +269,9 @@ impl Cgroup {
 
     pub(super) fn remove(&self) {
         _ = self.last.set(self.usage());
-        self.folders.iter().for_each(|folder| _ = fs::remove_dir(folder));
+        self.folders
+            .iter()
+            .for_each(|folder| _ = fs::remove_dir(folder));
     }
 }
 

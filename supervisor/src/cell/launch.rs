@@ -51,22 +51,33 @@ impl Cell {
         made: Arc<Mutex<Made>>,
     ) -> Result<Self, Error> {
         Self::try_launch(order, share, made).await.map_err(|error| {
-            let within =
-                order.survey.posture.limits.memory.map(|most| format!(" within {most} of memory"));
-            Code::CANNOT_CONFINE.because(
-                error.context(format!("cannot build the cell{}", within.unwrap_or_default())),
-            )
+            let within = order
+                .survey
+                .posture
+                .limits
+                .memory
+                .map(|most| format!(" within {most} of memory"));
+            Code::CANNOT_CONFINE.because(error.context(format!(
+                "cannot build the cell{}",
+                within.unwrap_or_default()
+            )))
         })
     }
 
     async fn try_launch(
-        &Commission { supervisor, survey, space }: &Commission<'_>,
+        &Commission {
+            supervisor,
+            survey,
+            space,
+        }: &Commission<'_>,
         share: Share,
         made: Arc<Mutex<Made>>,
     ) -> Result<Self> {
         let (posture, settings) = (&survey.posture, supervisor.settings());
-        let blank =
-            supervisor.pool.spare.take(&supervisor.image()?, posture.network != Network::Host)?;
+        let blank = supervisor
+            .pool
+            .spare
+            .take(&supervisor.image()?, posture.network != Network::Host)?;
         let subject = Subject {
             uid: posture.user.uid,
             space: space.map(|space| space.name.clone()),
@@ -77,8 +88,15 @@ impl Cell {
         let gateway = Gateway::new(posture, &settings, &ledger, Asker::new(supervisor, space))?;
         let plan = Plan {
             posture: (**posture).clone(),
-            files: gateway.as_deref().map(Gateway::files).transpose()?.unwrap_or_default(),
-            listeners: gateway.as_deref().map(Gateway::listeners).unwrap_or_default(),
+            files: gateway
+                .as_deref()
+                .map(Gateway::files)
+                .transpose()?
+                .unwrap_or_default(),
+            listeners: gateway
+                .as_deref()
+                .map(Gateway::listeners)
+                .unwrap_or_default(),
             resolver: gateway.as_ref().map(|_| Gateway::RESOLVER),
             scratch_bytes: settings.policy.per_user.scratch.map(|bytes| bytes.get()),
             open_files: supervisor.open_files,
@@ -92,15 +110,23 @@ impl Cell {
             match started.and_then(|started| confine(started, &plan, shim_cgroup, charge)) {
                 Ok((shim, warden, ready)) => {
                     drop(plan);
-                    let failure =
-                        tell_ready.send(Ok(ready)).ok().and_then(|()| warden.serve().err());
+                    let failure = tell_ready
+                        .send(Ok(ready))
+                        .ok()
+                        .and_then(|()| warden.serve().err());
                     drop(shim);
                     _ = tell_why.send(failure);
                 }
                 Err(error) => _ = tell_ready.send(Err(error)),
             }
         });
-        let Ready { control, inbox, shim, pid, mut sockets } = ready.await??;
+        let Ready {
+            control,
+            inbox,
+            shim,
+            pid,
+            mut sockets,
+        } = ready.await??;
 
         let (closing, ended) = (CancellationToken::new(), CancellationToken::new());
         let link = Arc::new(Link {
@@ -124,9 +150,16 @@ impl Cell {
             _share: share,
         };
         tokio::spawn(async move {
-            let heard = link.listen(inbox, &ledger).await.unwrap_or_else(|error| error.to_string());
+            let heard = link
+                .listen(inbox, &ledger)
+                .await
+                .unwrap_or_else(|error| error.to_string());
             link.kill();
-            let why = why.await.ok().flatten().map_or(heard, |failure| format!("{failure:#}"));
+            let why = why
+                .await
+                .ok()
+                .flatten()
+                .map_or(heard, |failure| format!("{failure:#}"));
             ledger.tell_all(|| News::Lost(why.clone()));
             cgroup.inspect(|cgroup| cgroup.remove());
             link.ended.cancel();
@@ -168,10 +201,18 @@ fn confine(
         + usize::from(plan.posture.agent_socket)
         + plan.listeners.len()
         + usize::from(plan.resolver.is_some());
-    let mut sockets = inbox.take_fds(count).context("the shim's descriptors did not arrive")?;
+    let mut sockets = inbox
+        .take_fds(count)
+        .context("the shim's descriptors did not arrive")?;
     let (listener, pins) = (sockets.remove(0), Pins(sockets.remove(0)));
     let warden = Warden::enter(charge, shim.pid, shim.handle.clone(), listener, pins)
         .context("entering it to watch")?;
-    let ready = Ready { control, inbox, shim: shim.handle.clone(), pid: shim.pid, sockets };
+    let ready = Ready {
+        control,
+        inbox,
+        shim: shim.handle.clone(),
+        pid: shim.pid,
+        sockets,
+    };
     Ok((shim, warden, ready))
 }

@@ -120,7 +120,12 @@ impl Cell {
 
     /// A failure shows as [`News::Lost`].
     pub async fn order(&self, order: &Order, fds: &[BorrowedFd<'_>]) {
-        let sent = async { self.link.line.send(&pinfold_wire::encode(order)?, fds).await };
+        let sent = async {
+            self.link
+                .line
+                .send(&pinfold_wire::encode(order)?, fds)
+                .await
+        };
         if sent.await.is_err() {
             self.link.kill();
         }
@@ -173,10 +178,13 @@ impl Cell {
     async fn adopt(&self, survey: &Arc<Survey>) -> Result<(), Error> {
         self.touch();
         if !Arc::ptr_eq(&self.survey.lock(), survey) {
-            self.warden.adopt(survey.posture.clone()).await.map_err(|error| {
-                self.kill();
-                Code::CANNOT_CONFINE.because(error)
-            })?;
+            self.warden
+                .adopt(survey.posture.clone())
+                .await
+                .map_err(|error| {
+                    self.kill();
+                    Code::CANNOT_CONFINE.because(error)
+                })?;
             (*self.survey.lock(), *self.patrolled.lock()) = (survey.clone(), survey.clone());
         }
         Ok(())
@@ -185,7 +193,9 @@ impl Cell {
     /// Hides the credential stores that the user has made since the cell's last run began.
     /// Ends the cell if they cannot be looked for.
     pub fn hide_new_secrets(&self) {
-        let Some(_alone) = self.visit.try_lock() else { return };
+        let Some(_alone) = self.visit.try_lock() else {
+            return;
+        };
         let last = self.patrolled.lock().clone();
         let newer = last.again().inspect_err(|error| {
             let why = format!("its posture no longer resolves: {}", error.message);
@@ -196,8 +206,15 @@ impl Cell {
             let is_store = |guard: &&Guard| {
                 guard.kind == GuardKind::Hidden && !survey.posture.worktree.holds(&guard.path)
             };
-            self.warden
-                .add_guards(survey.posture.guards.iter().filter(is_store).cloned().collect());
+            self.warden.add_guards(
+                survey
+                    .posture
+                    .guards
+                    .iter()
+                    .filter(is_store)
+                    .cloned()
+                    .collect(),
+            );
             *self.patrolled.lock() = Arc::new(survey);
         }
     }

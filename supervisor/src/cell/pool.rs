@@ -56,9 +56,16 @@ impl Pool {
         let slot = {
             let mut by_space = self.by_space.lock();
             let slots = &mut by_space.entry(space.id).or_default().slots;
-            match slots.get(key).filter(|slot| slot.get().is_none_or(|cell| cell.is_alive())) {
+            match slots
+                .get(key)
+                .filter(|slot| slot.get().is_none_or(|cell| cell.is_alive()))
+            {
                 Some(slot) => slot.clone(),
-                None => slots.entry(key.clone()).insert_entry(Slot::default()).get().clone(),
+                None => slots
+                    .entry(key.clone())
+                    .insert_entry(Slot::default())
+                    .get()
+                    .clone(),
             }
         };
         let launch = || async {
@@ -74,8 +81,13 @@ impl Pool {
     /// Ends what a change to the stored space has outdated.
     pub async fn follow(&self, space: &StoredSpace) {
         let (terms, stops) = (space.definition.terms, space.definition.stops);
-        let before =
-            self.by_space.lock().entry(space.id).or_default().made_for.replace((terms, stops));
+        let before = self
+            .by_space
+            .lock()
+            .entry(space.id)
+            .or_default()
+            .made_for
+            .replace((terms, stops));
         match before {
             Some((_, then)) if then != stops => self.stop(Some(space.id)).await,
             Some((then, _)) if then != terms => self.retire(Some(space.id)).await,
@@ -94,15 +106,20 @@ impl Pool {
         let mut by_space = self.by_space.lock();
         let made = &mut by_space.entry(space).or_default().made;
         if made.is_none() {
-            *made = Some(Arc::new(Mutex::new(Made::load(&order.supervisor.store, space)?)));
+            *made = Some(Arc::new(Mutex::new(Made::load(
+                &order.supervisor.store,
+                space,
+            )?)));
         }
         Ok(made.clone().unwrap_or_default())
     }
 
     /// At the quota, the user's longest idle cell makes room.
     fn share(&self, order: &Commission) -> Result<Share, Error> {
-        let (uid, most) =
-            (order.survey.posture.user.uid, order.supervisor.settings().policy.per_user.cells);
+        let (uid, most) = (
+            order.survey.posture.user.uid,
+            order.supervisor.settings().policy.per_user.cells,
+        );
         self.quota.take(uid, most, "cells").or_else(|_| {
             let idle =
                 |cell: &Arc<Cell>| cell.idle_since().filter(|_| cell.ledger.subject.uid == uid);
@@ -120,7 +137,8 @@ impl Pool {
 
     fn retain(&self, keep: impl Fn(&Arc<Cell>) -> bool) {
         self.by_space.lock().retain(|_, kept| {
-            kept.slots.retain(|_, slot| slot.get().map_or(Arc::strong_count(slot) > 1, &keep));
+            kept.slots
+                .retain(|_, slot| slot.get().map_or(Arc::strong_count(slot) > 1, &keep));
             kept.retired.retain(|cell| cell.strong_count() > 0);
             !kept.slots.is_empty() || !kept.retired.is_empty()
         });
@@ -129,7 +147,10 @@ impl Pool {
     pub fn expire(&self) {
         self.retain(|cell| {
             cell.ledger.turn_page(Duration::from_secs(60));
-            cell.is_alive() && cell.idle_since().is_none_or(|since| since.elapsed() < IDLE_EXPIRY)
+            cell.is_alive()
+                && cell
+                    .idle_since()
+                    .is_none_or(|since| since.elapsed() < IDLE_EXPIRY)
         });
     }
 
@@ -142,7 +163,11 @@ impl Pool {
                 .values()
                 .filter_map(|slot| slot.get())
                 .filter(|cell| cell.idle_since().is_none());
-            cells.extend(in_use.map(Arc::downgrade).chain(kept.retired.iter().cloned()));
+            cells.extend(
+                in_use
+                    .map(Arc::downgrade)
+                    .chain(kept.retired.iter().cloned()),
+            );
         }
         cells
     }
@@ -166,8 +191,11 @@ impl Pool {
             .iter_mut()
             .filter(|(id, _)| space.is_none_or(|space| space == **id))
         {
-            let cells: Vec<_> =
-                kept.slots.drain().filter_map(|(_, slot)| slot.get().cloned()).collect();
+            let cells: Vec<_> = kept
+                .slots
+                .drain()
+                .filter_map(|(_, slot)| slot.get().cloned())
+                .collect();
             taken.extend(kept.retired.iter().filter_map(Weak::upgrade));
             kept.retired.extend(cells.iter().map(Arc::downgrade));
             taken.extend(cells);

@@ -85,7 +85,10 @@ impl Image {
             .context("starting its first process in a new namespace")?;
         let pid = Pid::from_raw(pid.as_raw()).context("the shim has no id")?;
         Ok((
-            Shim { pid, handle: Arc::new(rustix::process::pidfd_open(pid, PidfdFlags::empty())?) },
+            Shim {
+                pid,
+                handle: Arc::new(rustix::process::pidfd_open(pid, PidfdFlags::empty())?),
+            },
             control,
         ))
     }
@@ -93,7 +96,10 @@ impl Image {
 
 impl Shim {
     fn is_alive(&self) -> bool {
-        poll(&mut [PollFd::new(&self.handle, PollFlags::IN)], Some(&Default::default())) == Ok(0)
+        poll(
+            &mut [PollFd::new(&self.handle, PollFlags::IN)],
+            Some(&Default::default()),
+        ) == Ok(0)
     }
 }
 
@@ -109,18 +115,20 @@ impl Drop for Shim {
 impl Blank {
     fn start(image: &Arc<Image>, isolated: bool) -> std::io::Result<Self> {
         let (image, (task, tasks)) = (image.clone(), mpsc::channel::<Task>());
-        std::thread::Builder::new().name("warden".into()).spawn(move || {
-            _ = SigSet::all().thread_block();
-            let early = image.start(isolated);
-            if let Ok(task) = tasks.recv() {
-                task(
-                    early
-                        .ok()
-                        .filter(|(shim, _)| shim.is_alive())
-                        .map_or_else(|| image.start(isolated), Ok),
-                );
-            }
-        })?;
+        std::thread::Builder::new()
+            .name("warden".into())
+            .spawn(move || {
+                _ = SigSet::all().thread_block();
+                let early = image.start(isolated);
+                if let Ok(task) = tasks.recv() {
+                    task(
+                        early
+                            .ok()
+                            .filter(|(shim, _)| shim.is_alive())
+                            .map_or_else(|| image.start(isolated), Ok),
+                    );
+                }
+            })?;
         Ok(Self { isolated, task })
     }
 
@@ -146,7 +154,11 @@ impl Spare {
 
     pub fn take(&self, image: &Arc<Image>, isolated: bool) -> std::io::Result<Blank> {
         self.expect(isolated);
-        let spare = self.blank.lock().take().filter(|blank| blank.isolated <= isolated);
+        let spare = self
+            .blank
+            .lock()
+            .take()
+            .filter(|blank| blank.isolated <= isolated);
         spare.map_or_else(|| Blank::start(image, isolated), Ok)
     }
 }

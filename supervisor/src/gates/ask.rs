@@ -30,16 +30,24 @@ struct Open<'a>(&'a Supervisor, i64);
 
 impl Drop for Open<'_> {
     fn drop(&mut self) {
-        _ = self.0.store.write(|change| match change.approval(self.1)?.status {
-            ApprovalStatus::Used | ApprovalStatus::Rejected => Ok(()),
-            _ => change.set_status(self.1, ApprovalStatus::Expired, None).map(drop),
-        });
+        _ = self
+            .0
+            .store
+            .write(|change| match change.approval(self.1)?.status {
+                ApprovalStatus::Used | ApprovalStatus::Rejected => Ok(()),
+                _ => change
+                    .set_status(self.1, ApprovalStatus::Expired, None)
+                    .map(drop),
+            });
     }
 }
 
 impl Asker {
     pub fn new(supervisor: &Arc<Supervisor>, space: Option<&StoredSpace>) -> Self {
-        Self { supervisor: Arc::downgrade(supervisor), space: space.cloned() }
+        Self {
+            supervisor: Arc::downgrade(supervisor),
+            space: space.cloned(),
+        }
     }
 
     /// Calls `waiting` with the approval's id. An error is the advice for the denial.
@@ -66,7 +74,10 @@ impl Asker {
             };
             let open = Open(
                 &supervisor,
-                supervisor.store.attempt(|change| change.open_approval(opening))?.id,
+                supervisor
+                    .store
+                    .attempt(|change| change.open_approval(opening))?
+                    .id,
             );
             waiting(open.1);
             let status = supervisor.outcome(open.1).await?.status;

@@ -72,11 +72,12 @@ impl Supervisor {
 
     /// Uses a grant up. False if it is no longer there to use.
     fn use_grant(&self, id: i64) -> Result<bool, Error> {
-        self.store.write(|change| match change.approval(id)?.status {
-            ApprovalStatus::Approved => {
-                change.set_status(id, ApprovalStatus::Used, None).map(|_| true)
-            }
-            _ => Ok(false),
-        })
+        self.store
+            .write(|change| match change.approval(id)?.status {
+                ApprovalStatus::Approved => change
+                    .set_status(id, ApprovalStatus::Used, None)
+                    .map(|_| true),
+                _ => Ok(false),
+            })
     }
 }

@@ -61,8 +61,9 @@ impl Agent<'_> {
                     json!({ "verdict": harness::verdict(nodes.iter().map(|node| &node.finding), &axes), "findings": nodes.len() }),
                 )
             }
-            _ => Err(Code::INVALID_PARAMS
-                .because(format_args!("{verb} is a tool that runs in the cell, not a verb"))),
+            _ => Err(Code::INVALID_PARAMS.because(format_args!(
+                "{verb} is a tool that runs in the cell, not a verb"
+            ))),
         }
     }
 
@@ -113,7 +114,10 @@ impl Agent<'_> {
     async fn exit_plan_mode(&self, exit: ExitPlanMode) -> Result<Value, Error> {
         let (approval, last) = self.supervisor.store.attempt(|change| {
             let last = change.approvals(self.space.id, ApprovalKind::PlanExit, None)?;
-            let last = last.first().map(|last| change.approval(last.id)).transpose()?;
+            let last = last
+                .first()
+                .map(|last| change.approval(last.id))
+                .transpose()?;
             let status = last.as_ref().map(|last| last.status);
             let approval = match last {
                 Some(last) if last.status == ApprovalStatus::Pending => last,

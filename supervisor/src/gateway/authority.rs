@@ -25,8 +25,10 @@ pub struct Authority {
 fn named(name: &str, hosts: Vec<String>) -> Result<CertificateParams> {
     let mut params = CertificateParams::new(hosts)?;
     params.distinguished_name.push(DnType::CommonName, name);
-    (params.not_before, params.not_after) =
-        ((SystemTime::now() - DAY).into(), (SystemTime::now() + 365 * DAY).into());
+    (params.not_before, params.not_after) = (
+        (SystemTime::now() - DAY).into(),
+        (SystemTime::now() + 365 * DAY).into(),
+    );
     Ok(params)
 }
 
@@ -56,7 +58,9 @@ impl Authority {
             return Ok(server.clone());
         }
         let aliases = ["localhost", "127.0.0.1"].into_iter().filter(|alias| {
-            alias.parse().is_ok_and(|alias| alias != *host && host.is_same(&alias))
+            alias
+                .parse()
+                .is_ok_and(|alias| alias != *host && host.is_same(&alias))
         });
         let names = aliases.map(String::from).chain([host.bare()]).collect();
         let (mut params, key) = (named("Pinfold gateway", names)?, new_key()?);

@@ -21,16 +21,25 @@ pub struct Payload {
 impl Payload {
     pub fn streaming(body: Incoming) -> Self {
         let ended = Arc::new(body.is_end_stream().into());
-        Self { start: Bytes::new(), rest: (!body.is_end_stream()).then_some(body), ended }
+        Self {
+            start: Bytes::new(),
+            rest: (!body.is_end_stream()).then_some(body),
+            ended,
+        }
     }
 
     pub fn so_far(&self) -> request::Body<'_> {
-        request::Body { bytes: &self.start, complete: self.rest.is_none() }
+        request::Body {
+            bytes: &self.start,
+            complete: self.rest.is_none(),
+        }
     }
 
     /// Trailers are dropped, as they come too late to be judged.
     fn poll_rest(&mut self, cx: &mut Context<'_>) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
-        let Some(rest) = &mut self.rest else { return Poll::Ready(None) };
+        let Some(rest) = &mut self.rest else {
+            return Poll::Ready(None);
+        };
         let frame = ready!(Pin::new(&mut *rest).poll_frame(cx))
             .filter(|frame| !frame.as_ref().is_ok_and(Frame::is_trailers));
         if frame.is_none() || rest.is_end_stream() {
@@ -41,14 +50,19 @@ impl Payload {
     }
 
     pub fn whole(bytes: impl Into<Bytes>) -> Self {
-        Self { start: bytes.into(), ..Self::default() }
+        Self {
+            start: bytes.into(),
+            ..Self::default()
+        }
     }
 
     /// Reads as much as the classifier looks at.
     pub async fn read_start(&mut self) -> hyper::Result<()> {
         let mut start = Vec::new();
         while start.len() <= MAX_BODY
-            && let Some(frame) = std::future::poll_fn(|cx| self.poll_rest(cx)).await.transpose()?
+            && let Some(frame) = std::future::poll_fn(|cx| self.poll_rest(cx))
+                .await
+                .transpose()?
         {
             start.extend_from_slice(&frame.into_data().unwrap_or_default());
         }
@@ -81,7 +95,10 @@ impl Body for Payload {
     }
 
     fn size_hint(&self) -> SizeHint {
-        let rest = self.rest.as_ref().map_or(Some(0), |rest| rest.size_hint().exact());
+        let rest = self
+            .rest
+            .as_ref()
+            .map_or(Some(0), |rest| rest.size_hint().exact());
         rest.map_or_else(SizeHint::new, |rest| {
             SizeHint::with_exact(rest.saturating_add(self.start.len() as u64))
         })

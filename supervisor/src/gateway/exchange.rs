@@ -71,7 +71,10 @@ pub struct Exchange {
 }
 
 fn drop_hop_by_hop(headers: &mut HeaderMap) {
-    let listed = headers.get_all(header::CONNECTION).iter().filter_map(|value| value.to_str().ok());
+    let listed = headers
+        .get_all(header::CONNECTION)
+        .iter()
+        .filter_map(|value| value.to_str().ok());
     let listed: Vec<HeaderName> = listed
         .flat_map(|value| value.split(','))
         .filter_map(|name| name.trim().parse().ok())
@@ -89,7 +92,10 @@ fn with_head<T>(parts: &Parts, work: impl FnOnce(&Head) -> T) -> T {
         .iter()
         .map(|(name, value)| (name.as_str(), String::from_utf8_lossy(value.as_bytes())))
         .collect();
-    let headers: Vec<(&str, &str)> = values.iter().map(|(name, value)| (*name, &**value)).collect();
+    let headers: Vec<(&str, &str)> = values
+        .iter()
+        .map(|(name, value)| (*name, &**value))
+        .collect();
     work(&Head {
         method: parts.method.as_str(),
         path: parts.uri.path(),
@@ -161,8 +167,11 @@ impl Exchange {
                 ));
             }
         };
-        let headers =
-            parts.headers.get_all(header::HOST).iter().map(|value| value.to_str().unwrap_or("?"));
+        let headers = parts
+            .headers
+            .get_all(header::HOST)
+            .iter()
+            .map(|value| value.to_str().unwrap_or("?"));
         match named.into_iter().chain(headers).find(|name| {
             !Endpoint::parse(name, Some(target.to.port)).is_ok_and(|named| {
                 named.port == target.to.port && named.host.is_same(&target.to.host)
@@ -176,8 +185,11 @@ impl Exchange {
     async fn clear(&self, parts: &mut Parts, body: &mut Payload) -> Result<Target, Refusal> {
         let target = self.target(parts)?;
         // An offer of HTTP/2 can simply be declined.
-        let upgrades =
-            parts.headers.get_all(header::UPGRADE).iter().any(|protocol| protocol != "h2c");
+        let upgrades = parts
+            .headers
+            .get_all(header::UPGRADE)
+            .iter()
+            .any(|protocol| protocol != "h2c");
         if upgrades || parts.method == Method::CONNECT {
             return Err(self.client.unreadable(&target.to));
         }
@@ -199,12 +211,18 @@ impl Exchange {
         let malformed = |error: &dyn std::fmt::Display| Refusal::Malformed(error.to_string());
         let path = request::normalise_path(parts.uri.path()).map_err(|error| malformed(&error))?;
         let with_query = parts.uri.query().map(|query| format!("{path}?{query}"));
-        parts.uri = with_query.unwrap_or(path).try_into().map_err(|error| malformed(&error))?;
+        parts.uri = with_query
+            .unwrap_or(path)
+            .try_into()
+            .map_err(|error| malformed(&error))?;
         parts.version = Version::HTTP_11;
         drop_hop_by_hop(&mut parts.headers);
         parts.headers.insert(
             header::HOST,
-            target.authority().try_into().map_err(|error| malformed(&error))?,
+            target
+                .authority()
+                .try_into()
+                .map_err(|error| malformed(&error))?,
         );
 
         if self.admitted.lock().as_ref() != Some(&target.to) {
@@ -214,15 +232,18 @@ impl Exchange {
         let verdict = self.classify(parts, body).await?;
         // git opens a push with two requests that change nothing. The third names the refs.
         let is_preamble = with_head(parts, |head| request::is_push_preamble(head, body.so_far()));
-        self.client.judge(&target, parts, verdict, is_preamble).await?;
+        self.client
+            .judge(&target, parts, verdict, is_preamble)
+            .await?;
 
         let had_length = parts.headers.remove(header::CONTENT_LENGTH).is_some();
         match body.size_hint().exact() {
             Some(0) if !had_length => None,
             Some(length) => parts.headers.insert(header::CONTENT_LENGTH, length.into()),
-            None => {
-                parts.headers.insert(header::TRANSFER_ENCODING, HeaderValue::from_static("chunked"))
-            }
+            None => parts.headers.insert(
+                header::TRANSFER_ENCODING,
+                HeaderValue::from_static("chunked"),
+            ),
         };
         Ok(target)
     }
@@ -249,7 +270,11 @@ impl Exchange {
         target: &Target,
         mut request: Request<Payload>,
     ) -> Result<Response<Payload>, Refusal> {
-        let kept = self.link.lock().take().filter(|link| link.target == *target);
+        let kept = self
+            .link
+            .lock()
+            .take()
+            .filter(|link| link.target == *target);
         // The server may have closed a kept connection. A request that never left is tried afresh.
         let (link, response) = 'sent: {
             if let Some(mut link) = kept {

@@ -41,7 +41,10 @@ async fn sniff(stream: &mut BufReader<impl Stream>) -> Opening {
         Ok(Ok(first @ [_, ..])) => first,
         _ => return Opening::Nothing,
     };
-    let method = first.iter().take_while(|byte| byte.is_ascii_alphabetic()).count();
+    let method = first
+        .iter()
+        .take_while(|byte| byte.is_ascii_alphabetic())
+        .count();
     match &first[method..] {
         [0x16, ..] if method == 0 => Opening::Tls,
         [] | [b' '] | [b' ', b'/' | b'*' | b'h', ..]
@@ -60,16 +63,22 @@ impl Client {
         if address == PROXY.into() {
             return self.proxy(stream).await;
         }
-        let Some(to) = self.gateway.endpoint_at(address) else { return Ok(()) };
-        let tunnel =
-            self.tunnel(&to).await.map_err(|_| anyhow::anyhow!("the tunnel was refused"))?;
+        let Some(to) = self.gateway.endpoint_at(address) else {
+            return Ok(());
+        };
+        let tunnel = self
+            .tunnel(&to)
+            .await
+            .map_err(|_| anyhow::anyhow!("the tunnel was refused"))?;
         self.carry(stream, to, tunnel).await
     }
 
     /// Serves requests with absolute URLs, until one asks to `CONNECT`.
     async fn proxy(self, stream: TcpStream) -> Result<()> {
-        let (exchange, connected) =
-            (Arc::new(Exchange::new(self.clone(), None)), Arc::new(Mutex::new(None)));
+        let (exchange, connected) = (
+            Arc::new(Exchange::new(self.clone(), None)),
+            Arc::new(Mutex::new(None)),
+        );
         let stream = exchange.turn.wrap(stream);
         let answer = |mut request: Request<Incoming>| {
             exchange.turn.set(false);
@@ -91,7 +100,9 @@ impl Client {
             .serve_connection(TokioIo::new(stream), hyper::service::service_fn(answer))
             .with_upgrades()
             .await?;
-        let Some((upgrade, to, tunnel)) = connected.lock().take() else { return Ok(()) };
+        let Some((upgrade, to, tunnel)) = connected.lock().take() else {
+            return Ok(());
+        };
         self.carry(TokioIo::new(upgrade.await?), to, tunnel).await
     }
 
@@ -100,7 +111,10 @@ impl Client {
         request: &Request<Incoming>,
     ) -> Result<(Endpoint, Option<Box<dyn Stream>>), Refusal> {
         let to = Endpoint::parse(
-            request.uri().authority().map_or("", |authority| authority.as_str()),
+            request
+                .uri()
+                .authority()
+                .map_or("", |authority| authority.as_str()),
             None,
         )
         .map_err(Refusal::Malformed)?;
@@ -142,7 +156,10 @@ impl Client {
         }
         let mut stream = BufReader::with_capacity(1024, stream);
         match sniff(&mut stream).await {
-            Opening::Http => self.read_requests(stream, Target { to, tls: false }).await?,
+            Opening::Http => {
+                self.read_requests(stream, Target { to, tls: false })
+                    .await?
+            }
             Opening::Tls => self.terminate(stream, to).await?,
             // Browsers open connections that they never use. Other protocols wait for the server.
             Opening::Nothing if WEB_PORTS.contains(&to.port) => {}
@@ -152,18 +169,24 @@ impl Client {
     }
 
     async fn terminate(self, stream: impl Stream, to: Endpoint) -> Result<()> {
-        let hello =
-            timeout(PATIENCE, LazyConfigAcceptor::new(Default::default(), stream)).await??;
-        if let Some(name) = hello
-            .client_hello()
-            .server_name()
-            .filter(|name| !name.parse::<HostName>().is_ok_and(|named| named.is_same(&to.host)))
-        {
+        let hello = timeout(
+            PATIENCE,
+            LazyConfigAcceptor::new(Default::default(), stream),
+        )
+        .await??;
+        if let Some(name) = hello.client_hello().server_name().filter(|name| {
+            !name
+                .parse::<HostName>()
+                .is_ok_and(|named| named.is_same(&to.host))
+        }) {
             self.mismatch(&to, name);
             return Ok(());
         }
-        let accepted =
-            timeout(PATIENCE, hello.into_stream(self.gateway.authority.server(&to.host)?)).await?;
+        let accepted = timeout(
+            PATIENCE,
+            hello.into_stream(self.gateway.authority.server(&to.host)?),
+        )
+        .await?;
         let stream = accepted.inspect_err(|error| self.explain_handshake(&to, error))?;
         let mut stream = BufReader::with_capacity(1024, stream);
         match sniff(&mut stream).await {
@@ -193,7 +216,9 @@ impl Client {
         let exchange = Arc::new(Exchange::new(self, Some(target)));
         let stream = exchange.turn.wrap(stream);
         let answer = hyper::service::service_fn(move |request| exchange.clone().answer(request));
-        Ok(server().serve_connection(TokioIo::new(stream), answer).await?)
+        Ok(server()
+            .serve_connection(TokioIo::new(stream), answer)
+            .await?)
     }
 }
 

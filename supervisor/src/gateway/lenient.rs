@@ -29,15 +29,26 @@ impl Turn {
         let (reader, writer) = tokio::io::split(stream);
         let reader = BufReader::with_capacity(4096, reader);
         tokio::io::join(
-            Lenient { reader, turn: self.clone(), is_midway: false, escaped: Vec::new() },
+            Lenient {
+                reader,
+                turn: self.clone(),
+                is_midway: false,
+                escaped: Vec::new(),
+            },
             writer,
         )
     }
 }
 
 fn opens_request(bytes: &[u8]) -> bool {
-    let method = bytes.iter().take_while(|byte| byte.is_ascii_uppercase()).count();
-    method > 0 && [&b" /"[..], b" http"].iter().any(|target| bytes[method..].starts_with(target))
+    let method = bytes
+        .iter()
+        .take_while(|byte| byte.is_ascii_uppercase())
+        .count();
+    method > 0
+        && [&b" /"[..], b" http"]
+            .iter()
+            .any(|target| bytes[method..].starts_with(target))
 }
 
 struct Lenient<R> {
@@ -55,7 +66,12 @@ impl<R: AsyncBufRead + Unpin> AsyncRead for Lenient<R> {
         cx: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        let Self { reader, turn, is_midway, escaped } = self.get_mut();
+        let Self {
+            reader,
+            turn,
+            is_midway,
+            escaped,
+        } = self.get_mut();
         let mut reader = Pin::new(reader);
         if escaped.is_empty() {
             if !turn.0.load(Relaxed) {
@@ -66,13 +82,21 @@ impl<R: AsyncBufRead + Unpin> AsyncRead for Lenient<R> {
             // A client that pipelines may be in the middle of its headers by now.
             let is_line = *is_midway || opens_request(bytes);
             *is_midway = is_line && end.is_none();
-            let (line, rest) = bytes.split_at(if is_line { end.unwrap_or(bytes.len()) } else { 0 });
+            let (line, rest) = bytes.split_at(if is_line {
+                end.unwrap_or(bytes.len())
+            } else {
+                0
+            });
             *escaped = [&escape_loose(line), rest].concat();
             turn.set(*is_midway);
             let taken = bytes.len();
             reader.consume(taken);
         }
-        buffer.put_slice(escaped.drain(..escaped.len().min(buffer.remaining())).as_slice());
+        buffer.put_slice(
+            escaped
+                .drain(..escaped.len().min(buffer.remaining()))
+                .as_slice(),
+        );
         Poll::Ready(Ok(()))
     }
 }

@@ -53,7 +53,9 @@ const WEB_PORTS: [u16; 2] = [80, 443];
 
 /// Traffic has threads of its own, so that a download never delays a run.
 static TRAFFIC: LazyLock<std::io::Result<Runtime>> = LazyLock::new(|| {
-    let threads = std::thread::available_parallelism().map_or(1, usize::from).min(4);
+    let threads = std::thread::available_parallelism()
+        .map_or(1, usize::from)
+        .min(4);
     tokio::runtime::Builder::new_multi_thread()
         .worker_threads(threads)
         .thread_name("gateway")
@@ -101,7 +103,9 @@ impl Gateway {
         ledger: &Arc<Ledger>,
         asker: Asker,
     ) -> Result<Option<Arc<Self>>> {
-        let Network::Gateway(rules) = &posture.network else { return Ok(None) };
+        let Network::Gateway(rules) = &posture.network else {
+            return Ok(None);
+        };
         let mut names = Names::default();
         let mut doors: Vec<(SocketAddrV4, Endpoint)> = Vec::new();
         for endpoint in rules
@@ -142,11 +146,20 @@ impl Gateway {
         if !self.rules.tunnels.is_empty() {
             bundle += &self.upstream()?.roots_as_text();
         }
-        let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
+        let host = rustix::system::uname()
+            .nodename()
+            .to_string_lossy()
+            .into_owned();
         Ok(vec![
             (CellFile::Authority, bundle),
-            (CellFile::Resolver, format!("nameserver {GATEWAY_ADDRESS}\n")),
-            (CellFile::Hosts, format!("127.0.0.1 localhost {host}\n::1 localhost\n")),
+            (
+                CellFile::Resolver,
+                format!("nameserver {GATEWAY_ADDRESS}\n"),
+            ),
+            (
+                CellFile::Hosts,
+                format!("127.0.0.1 localhost {host}\n::1 localhost\n"),
+            ),
         ])
     }
 
@@ -160,7 +173,11 @@ impl Gateway {
                 *address
             }
         };
-        [PROXY].into_iter().chain(web).chain(self.doors.iter().map(door)).collect()
+        [PROXY]
+            .into_iter()
+            .chain(web)
+            .chain(self.doors.iter().map(door))
+            .collect()
     }
 
     pub fn listens_at(&self, address: SocketAddr) -> bool {
@@ -169,10 +186,16 @@ impl Gateway {
 
     /// What a tool means by an address in the cell.
     fn endpoint_at(&self, address: SocketAddr) -> Option<Endpoint> {
-        let door = self.doors.iter().find(|(door, _)| address == (*door).into());
+        let door = self
+            .doors
+            .iter()
+            .find(|(door, _)| address == (*door).into());
         door.map(|(_, endpoint)| endpoint.clone()).or_else(|| {
             let host = HostName::Name(self.name_at(address.ip())?);
-            WEB_PORTS.contains(&address.port()).then_some(Endpoint { host, port: address.port() })
+            WEB_PORTS.contains(&address.port()).then_some(Endpoint {
+                host,
+                port: address.port(),
+            })
         })
     }
 
@@ -211,7 +234,8 @@ impl Gateway {
         for listener in sockets.into_iter().map(std::net::TcpListener::from) {
             listener.set_nonblocking(true)?;
             let accept =
-                self.clone().accept(shim, TcpListener::from_std(listener)?, closing.clone());
+                self.clone()
+                    .accept(shim, TcpListener::from_std(listener)?, closing.clone());
             tokio::spawn(closing.clone().run_until_cancelled_owned(accept));
         }
         Ok(())
@@ -220,8 +244,10 @@ impl Gateway {
     async fn accept(self: Arc<Self>, shim: Pid, listener: TcpListener, closing: CancellationToken) {
         let own_port = listener.local_addr().map_or(0, |address| address.port());
         loop {
-            let accepted =
-                listener.accept().await.and_then(|(stream, from)| Ok((stream.into_std()?, from)));
+            let accepted = listener
+                .accept()
+                .await
+                .and_then(|(stream, from)| Ok((stream.into_std()?, from)));
             let (Ok((stream, from)), Ok(traffic)) = (accepted, &*TRAFFIC) else {
                 tokio::time::sleep(Duration::from_millis(50)).await;
                 continue;
@@ -229,7 +255,10 @@ impl Gateway {
             let client = Client {
                 tag: self.expected.lock().remove(&from.port()),
                 gateway: self.clone(),
-                presence: Presence { shim, ports: [from.port(), own_port] },
+                presence: Presence {
+                    shim,
+                    ports: [from.port(), own_port],
+                },
             };
             match self.connections.clone().try_acquire_owned() {
                 Ok(held) => {

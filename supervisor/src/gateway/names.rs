@@ -40,20 +40,29 @@ impl Names {
     }
 
     pub fn name_at(&self, address: IpAddr) -> Option<String> {
-        let IpAddr::V4(address) = address else { return None };
-        self.slots.get(address.to_bits().checked_sub(FIRST)? as usize).cloned()
+        let IpAddr::V4(address) = address else {
+            return None;
+        };
+        self.slots
+            .get(address.to_bits().checked_sub(FIRST)? as usize)
+            .cloned()
     }
 
     fn answer(&mut self, query: &[u8]) -> Option<Vec<u8>> {
-        let query =
-            Packet::parse(query).ok().filter(|query| !query.has_flags(PacketFlag::RESPONSE))?;
+        let query = Packet::parse(query)
+            .ok()
+            .filter(|query| !query.has_flags(PacketFlag::RESPONSE))?;
         let question = query.questions.first()?.clone();
         let mut reply = Packet::new_reply(query.id());
         reply.set_flags(PacketFlag::RECURSION_DESIRED | PacketFlag::RECURSION_AVAILABLE);
         match (question.qname.to_string().parse(), question.qtype) {
             (Ok(HostName::Name(name)), QTYPE::TYPE(TYPE::A)) => {
                 let is_own = name == "localhost" || name.ends_with(".localhost");
-                let address = if is_own { Ipv4Addr::LOCALHOST } else { self.address_of(&name) };
+                let address = if is_own {
+                    Ipv4Addr::LOCALHOST
+                } else {
+                    self.address_of(&name)
+                };
                 reply.answers.push(ResourceRecord::new(
                     question.qname.clone(),
                     CLASS::IN,

@@ -30,7 +30,10 @@ impl Refusal {
         let (status, text) = match self {
             Self::Denied(denial) => (
                 StatusCode::FORBIDDEN,
-                format!("Pinfold denied {} ({}). {}", denial.rule, denial.operation, denial.hint),
+                format!(
+                    "Pinfold denied {} ({}). {}",
+                    denial.rule, denial.operation, denial.hint
+                ),
             ),
             Self::Malformed(why) => (
                 StatusCode::BAD_REQUEST,
@@ -60,7 +63,9 @@ impl Refusal {
         };
         let mut response = Response::new(Payload::whole(body + "\n"));
         *response.status_mut() = status;
-        response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static(kind));
+        response
+            .headers_mut()
+            .insert(header::CONTENT_TYPE, HeaderValue::from_static(kind));
         _ = ReasonPhrase::try_from(text).map(|reason| response.extensions_mut().insert(reason));
         response
     }

@@ -43,9 +43,14 @@ fn own_roots(policy: &NetworkPolicy) -> Result<Vec<CertificateDer<'static>>> {
     for file in &policy.ca_files {
         let name = || format!("[network] ca_files: {}", OsText::from(file));
         ensure!(file.is_absolute(), "{} is not an absolute path", name());
-        let found: Vec<_> =
-            CertificateDer::pem_file_iter(file).and_then(Iterator::collect).with_context(name)?;
-        ensure!(!found.is_empty(), "{} holds no certificate in PEM form", name());
+        let found: Vec<_> = CertificateDer::pem_file_iter(file)
+            .and_then(Iterator::collect)
+            .with_context(name)?;
+        ensure!(
+            !found.is_empty(),
+            "{} holds no certificate in PEM form",
+            name()
+        );
         roots.extend(found);
     }
     Ok(roots)
@@ -53,24 +58,36 @@ fn own_roots(policy: &NetworkPolicy) -> Result<Vec<CertificateDer<'static>>> {
 
 /// The policy's proxy, or else the one in the supervisor's own environment.
 fn proxies(policy: &NetworkPolicy) -> Result<Matcher> {
-    let Some(proxy) = &policy.proxy else { return Ok(Matcher::from_env()) };
+    let Some(proxy) = &policy.proxy else {
+        return Ok(Matcher::from_env());
+    };
     let matcher = Matcher::builder()
         .all(proxy.as_str())
         .no(policy.no_proxy.as_deref().unwrap_or_default())
         .build_strict();
     let is_http = proxy.starts_with("http://") || proxy.starts_with("https://");
-    matcher.ok().filter(|_| is_http).context("[network] proxy must be an http:// or https:// URL")
+    matcher
+        .ok()
+        .filter(|_| is_http)
+        .context("[network] proxy must be an http:// or https:// URL")
 }
 
 impl Upstream {
     pub fn check(policy: &NetworkPolicy) -> Result<()> {
         own_roots(policy)?;
-        policy.proxy.as_ref().map_or(Ok(()), |_| proxies(policy).map(drop))
+        policy
+            .proxy
+            .as_ref()
+            .map_or(Ok(()), |_| proxies(policy).map(drop))
     }
 
     pub fn new(policy: &NetworkPolicy) -> Result<Self> {
         crate::use_built_in_name_services();
-        let roots = [rustls_native_certs::load_native_certs().certs, own_roots(policy)?].concat();
+        let roots = [
+            rustls_native_certs::load_native_certs().certs,
+            own_roots(policy)?,
+        ]
+        .concat();
         let mut store = RootCertStore::empty();
         store.add_parsable_certificates(roots.iter().cloned());
         let mut config = ClientConfig::builder_with_provider(super::tls_provider())
@@ -78,13 +95,19 @@ impl Upstream {
             .with_root_certificates(store)
             .with_no_client_auth();
         config.alpn_protocols = vec![b"http/1.1".into()];
-        Ok(Self { roots, tls: Arc::new(config).into(), proxies: proxies(policy)? })
+        Ok(Self {
+            roots,
+            tls: Arc::new(config).into(),
+            proxies: proxies(policy)?,
+        })
     }
 
     pub fn roots_as_text(&self) -> String {
         let block = |root: &CertificateDer| {
-            let lines: Vec<String> =
-                root.chunks(48).map(|line| BASE64_STANDARD.encode(line)).collect();
+            let lines: Vec<String> = root
+                .chunks(48)
+                .map(|line| BASE64_STANDARD.encode(line))
+                .collect();
             format!(
                 "-----BEGIN CERTIFICATE-----\n{}\n-----END CERTIFICATE-----\n",
                 lines.join("\n")
@@ -94,29 +117,40 @@ impl Upstream {
     }
 
     async fn secure(&self, stream: Box<dyn Stream>, host: &HostName) -> Result<Box<dyn Stream>> {
-        let secured =
-            timeout(CONNECTING, self.tls.connect(ServerName::try_from(host.bare())?, stream))
-                .await?;
+        let secured = timeout(
+            CONNECTING,
+            self.tls.connect(ServerName::try_from(host.bare())?, stream),
+        )
+        .await?;
         Ok(Box::new(secured.context("its certificate or TLS was not accepted (the operator can add an authority under [network] ca_files)")?))
     }
 
     async fn reach_proxy(&self, proxy: &Intercept) -> Result<Box<dyn Stream>> {
         let (at, tls) = proxy_endpoint(proxy)?;
-        let stream =
-            connect(resolve(&at).await?).await.context("the upstream proxy does not answer")?;
-        if tls { self.secure(stream, &at.host).await } else { Ok(stream) }
+        let stream = connect(resolve(&at).await?)
+            .await
+            .context("the upstream proxy does not answer")?;
+        if tls {
+            self.secure(stream, &at.host).await
+        } else {
+            Ok(stream)
+        }
     }
 
     async fn tunnel(&self, proxy: &Intercept, to: &Endpoint) -> Result<Box<dyn Stream>> {
         let mut request = Request::connect(to.to_string())
             .header(header::HOST, to.to_string())
             .body(Payload::default())?;
-        request
-            .headers_mut()
-            .extend(proxy.basic_auth().map(|login| (header::PROXY_AUTHORIZATION, login.clone())));
+        request.headers_mut().extend(
+            proxy
+                .basic_auth()
+                .map(|login| (header::PROXY_AUTHORIZATION, login.clone())),
+        );
         let response = timeout(
             CONNECTING,
-            speak_http(self.reach_proxy(proxy).await?).await?.send_request(request),
+            speak_http(self.reach_proxy(proxy).await?)
+                .await?
+                .send_request(request),
         )
         .await??;
         ensure!(
@@ -135,7 +169,10 @@ fn proxy_endpoint(proxy: &Intercept) -> Result<(Endpoint, bool)> {
         tls || proxy.uri().scheme_str() == Some("http"),
         "the upstream proxy is not an HTTP proxy"
     );
-    let authority = proxy.uri().authority().context("the upstream proxy has no host")?;
+    let authority = proxy
+        .uri()
+        .authority()
+        .context("the upstream proxy has no host")?;
     Ok((
         Endpoint::parse(authority.as_str(), Some(if tls { 443 } else { 80 }))
             .map_err(anyhow::Error::msg)?,
@@ -144,7 +181,12 @@ fn proxy_endpoint(proxy: &Intercept) -> Result<(Endpoint, bool)> {
 }
 
 async fn resolve(to: &Endpoint) -> Result<Vec<SocketAddr>> {
-    Ok(timeout(CONNECTING, tokio::net::lookup_host((to.host.bare(), to.port))).await??.collect())
+    Ok(timeout(
+        CONNECTING,
+        tokio::net::lookup_host((to.host.bare(), to.port)),
+    )
+    .await??
+    .collect())
 }
 
 async fn connect(addresses: Vec<SocketAddr>) -> Result<Box<dyn Stream>> {
@@ -159,8 +201,9 @@ async fn connect(addresses: Vec<SocketAddr>) -> Result<Box<dyn Stream>> {
                 return Ok(stream.set_nodelay(true).map(|()| Box::new(stream))?);
             }
             Ok(Some(attempt)) => {
-                failure = attempt?
-                    .map_or_else(Into::into, |attempt| attempt.err().map_or(failure, Into::into))
+                failure = attempt?.map_or_else(Into::into, |attempt| {
+                    attempt.err().map_or(failure, Into::into)
+                })
             }
             Ok(None) => return Err(failure),
             Err(_) => {}
@@ -202,18 +245,26 @@ impl Link {
             return Err((unreachable(to, error), Some(request)));
         }
         if let Some(proxy) = &self.proxy {
-            let path = request.uri().path_and_query().map_or("/", |path| path.as_str());
+            let path = request
+                .uri()
+                .path_and_query()
+                .map_or("/", |path| path.as_str());
             *request.uri_mut() = format!("http://{}{path}", self.target.authority())
                 .parse()
                 .map_err(|error| (unreachable(to, error as hyper::http::uri::InvalidUri), None))?;
             request.headers_mut().extend(
-                proxy.basic_auth().map(|login| (header::PROXY_AUTHORIZATION, login.clone())),
+                proxy
+                    .basic_auth()
+                    .map(|login| (header::PROXY_AUTHORIZATION, login.clone())),
             );
         }
-        self.sender.try_send_request(request).await.map_err(|mut error| {
-            let unsent = error.take_message();
-            (unreachable(to, error.into_error()), unsent)
-        })
+        self.sender
+            .try_send_request(request)
+            .await
+            .map_err(|mut error| {
+                let unsent = error.take_message();
+                (unreachable(to, error.into_error()), unsent)
+            })
     }
 }
 
@@ -233,9 +284,12 @@ impl Client {
             host.is_localhost()
                 || matches!(host, HostName::Address(address) if is_host_local(*address))
         };
-        let url = format!("{}://{to}/", if target.tls { "https" } else { "http" }).parse().ok();
-        let proxy =
-            url.and_then(|url| upstream.proxies.intercept(&url)).filter(|_| !is_local(&to.host));
+        let url = format!("{}://{to}/", if target.tls { "https" } else { "http" })
+            .parse()
+            .ok();
+        let proxy = url
+            .and_then(|url| upstream.proxies.intercept(&url))
+            .filter(|_| !is_local(&to.host));
         // A proxy resolves names itself, which matters only if it shares this host's loopback.
         let is_remote = |proxy| proxy_endpoint(proxy).is_ok_and(|(at, _)| !is_local(&at.host));
         let found = match &proxy {
@@ -247,9 +301,13 @@ impl Client {
                 .and_then(Result::ok)
                 .unwrap_or_default(),
         };
-        let (allowed, refused): (Vec<_>, Vec<_>) =
-            found.into_iter().partition(|address| rules.may_dial(to, address.ip()));
-        if let Some(address) = refused.first().filter(|_| allowed.is_empty() || proxy.is_some()) {
+        let (allowed, refused): (Vec<_>, Vec<_>) = found
+            .into_iter()
+            .partition(|address| rules.may_dial(to, address.ip()));
+        if let Some(address) = refused
+            .first()
+            .filter(|_| allowed.is_empty() || proxy.is_some())
+        {
             let advice = format!(
                 "{} is the host's own, link-local or denied. The operator can name the address and port under [network] allow.",
                 address.ip()
@@ -260,8 +318,20 @@ impl Client {
     }
 
     pub(super) async fn dial(&self, to: &Endpoint) -> Result<Box<dyn Stream>, Refusal> {
-        let upstream = self.gateway.upstream().map_err(|error| unreachable(to, error))?;
-        let stream = match self.way(upstream, &Target { to: to.clone(), tls: true }).await? {
+        let upstream = self
+            .gateway
+            .upstream()
+            .map_err(|error| unreachable(to, error))?;
+        let stream = match self
+            .way(
+                upstream,
+                &Target {
+                    to: to.clone(),
+                    tls: true,
+                },
+            )
+            .await?
+        {
             Way::Direct(addresses) => connect(addresses).await,
             Way::Proxy(proxy) => upstream.tunnel(&proxy, to).await,
         };
@@ -272,7 +342,12 @@ impl Client {
         let failed = |error: anyhow::Error| unreachable(&target.to, error);
         let upstream = self.gateway.upstream().map_err(failed)?;
         let (stream, proxy) = match target.tls {
-            true => (upstream.secure(self.dial(&target.to).await?, &target.to.host).await, None),
+            true => (
+                upstream
+                    .secure(self.dial(&target.to).await?, &target.to.host)
+                    .await,
+                None,
+            ),
             false => match self.way(upstream, target).await? {
                 Way::Direct(addresses) => (connect(addresses).await, None),
                 Way::Proxy(proxy) => (upstream.reach_proxy(&proxy).await, Some(proxy)),

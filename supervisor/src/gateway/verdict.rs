@@ -19,7 +19,9 @@ const LONGEST_PATH: usize = 1024;
 /// What follows a semicolon in a segment is a parameter, which is as private as a query string.
 fn without_parameters(path: &str) -> String {
     let cut = |segment: &str| {
-        segment.split_once(';').map_or(segment.into(), |(name, _)| format!("{name};[redacted]"))
+        segment
+            .split_once(';')
+            .map_or(segment.into(), |(name, _)| format!("{name};[redacted]"))
     };
     path.split('/').map(cut).collect::<Vec<String>>().join("/")
 }
@@ -35,12 +37,21 @@ impl Client {
     }
 
     pub(super) fn keep_in(&self, to: &Endpoint, advice: &str) -> Refusal {
-        self.deny(self.gateway.posture.denial_with(EGRESS, "connect", to, advice))
+        self.deny(
+            self.gateway
+                .posture
+                .denial_with(EGRESS, "connect", to, advice),
+        )
     }
 
     pub(super) fn mismatch(&self, to: &Endpoint, other: &str) -> Refusal {
-        let other: String =
-            other.rsplit('@').next().unwrap_or_default().chars().take(100).collect();
+        let other: String = other
+            .rsplit('@')
+            .next()
+            .unwrap_or_default()
+            .chars()
+            .take(100)
+            .collect();
         self.keep_in(
             to,
             &format!(
@@ -54,7 +65,13 @@ impl Client {
         if !self.gateway.rules.admits(to) {
             return Err(self.keep_in(to, "The policy's [network] allow and deny lists leave this host out. Use another source, or ask the operator to allow it."));
         }
-        self.ask(ClassSet::of(&[EffectClass::NetworkEgress]), "connect", &to.to_string(), &[]).await
+        self.ask(
+            ClassSet::of(&[EffectClass::NetworkEgress]),
+            "connect",
+            &to.to_string(),
+            &[],
+        )
+        .await
     }
 
     /// Waits for a grant, if any of the classes needs one.
@@ -67,19 +84,27 @@ impl Client {
     ) -> Result<(), Refusal> {
         let gateway = &self.gateway;
         let classes = classes.intersection(gateway.posture.decided(Decision::Ask));
-        let Some(class) = classes.iter().next() else { return Ok(()) };
+        let Some(class) = classes.iter().next() else {
+            return Ok(());
+        };
         let (redactor, run) = (
             gateway.ledger.redactor(),
             self.tag.map(|tag| gateway.ledger.store.run_id(tag as i64)),
         );
         let refs: Vec<String> = refs.iter().map(|name| redactor.text(name)).collect();
-        let question =
-            Question { classes, operation, target: &redactor.text(target), refs: &refs, run };
+        let question = Question {
+            classes,
+            operation,
+            target: &redactor.text(target),
+            refs: &refs,
+            run,
+        };
         let waiting = |id| {
             _ = self.tag.inspect(|tag| {
-                gateway
-                    .ledger
-                    .tell(*tag, News::Waiting(id, format!("{operation} {}", question.target)))
+                gateway.ledger.tell(
+                    *tag,
+                    News::Waiting(id, format!("{operation} {}", question.target)),
+                )
             })
         };
         let asked = tokio::select! {
@@ -88,9 +113,16 @@ impl Client {
         };
         let gone =
             || Refusal::Malformed("the connection was closed while the request waited".into());
-        asked.filter(|_| self.presence.holds()).ok_or_else(gone)?.map_err(|advice| {
-            self.deny(gateway.posture.denial_with(class.into(), operation, target, &advice))
-        })
+        asked
+            .filter(|_| self.presence.holds())
+            .ok_or_else(gone)?
+            .map_err(|advice| {
+                self.deny(
+                    gateway
+                        .posture
+                        .denial_with(class.into(), operation, target, &advice),
+                )
+            })
     }
 
     /// A preamble is refused like what it leads up to, but is not asked about.
@@ -112,7 +144,9 @@ impl Client {
         let path = &*without_parameters(path);
         let what = || format!("{method} {}{path}", target.authority());
 
-        let denied = classes.iter().filter(|class| gateway.posture.denies(*class));
+        let denied = classes
+            .iter()
+            .filter(|class| gateway.posture.denies(*class));
         // A merge is also a push, but is better known as a merge.
         let denied = denied.min_by_key(|class| {
             (
@@ -129,7 +163,11 @@ impl Client {
         let detail = |redactor: &Redactor| {
             let mut path = redactor.text(path);
             path.truncate(path.floor_char_boundary(LONGEST_PATH));
-            let refs: Vec<String> = verdict.refs.iter().map(|name| redactor.text(name)).collect();
+            let refs: Vec<String> = verdict
+                .refs
+                .iter()
+                .map(|name| redactor.text(name))
+                .collect();
             let (host, decision) = (
                 redactor.text(&target.to.host.bare()),
                 if outcome.is_ok() { "allow" } else { "deny" },
@@ -147,6 +185,8 @@ impl Client {
 
     pub(super) fn record_tunnel(&self, to: &Endpoint) {
         let detail = |_: &Redactor| json!({ "decision": "allow", "method": "CONNECT", "host": to.host.bare(), "port": to.port, "operation": "tunnel" });
-        self.gateway.ledger.note(self.tag, None, EventKind::Request, detail);
+        self.gateway
+            .ledger
+            .note(self.tag, None, EventKind::Request, detail);
     }
 }

@@ -34,7 +34,10 @@ const MODES_ROUND: Duration = Duration::from_millis(25);
 
 pub async fn posture(session: &Session, call: Run) -> Result<SealedPosture, Error> {
     let survey = prepare::survey(session, &call, prepare::space(session, &call)?.as_ref()).await?;
-    Ok(SealedPosture { digest: survey.digest.clone(), posture: (*survey.posture).clone() })
+    Ok(SealedPosture {
+        digest: survey.digest.clone(),
+        posture: (*survey.posture).clone(),
+    })
 }
 
 pub async fn run(
@@ -60,7 +63,9 @@ pub async fn run(
         _ = tidings.try_send(Tiding::Started);
     }
     let watch = async {
-        let ending = running.watch(&call, inbound.controls, &streams, tidings).await;
+        let ending = running
+            .watch(&call, inbound.controls, &streams, tidings)
+            .await;
         let report = running.finish(ending).await;
         streams.close();
         report
@@ -96,18 +101,33 @@ enum Tiding {
 
 async fn tell(session: &Session, request: &Value, run: &str, mut told: Receiver<Tiding>) {
     while let Some(tiding) = told.recv().await {
-        let progress = Progress { request: request.clone(), run: run.into() };
+        let progress = Progress {
+            request: request.clone(),
+            run: run.into(),
+        };
         match tiding {
             Tiding::Started => session.notify("run.started", &progress).await,
             Tiding::Stopped => session.notify("run.stopped", &progress).await,
             Tiding::Modes(modes) => {
-                session.notify("run.modes", &Switched { request: progress.request, modes }).await
+                session
+                    .notify(
+                        "run.modes",
+                        &Switched {
+                            request: progress.request,
+                            modes,
+                        },
+                    )
+                    .await
             }
             Tiding::Waiting(approval_id, summary) => {
                 session
                     .notify(
                         "run.waiting",
-                        &Waiting { request: progress.request, approval_id, summary },
+                        &Waiting {
+                            request: progress.request,
+                            approval_id,
+                            summary,
+                        },
                     )
                     .await
             }
@@ -141,15 +161,22 @@ impl<'a> Running<'a> {
     ) -> Result<(Option<StoredSpace>, Arc<Survey>, Arc<Cell>), Error> {
         let supervisor = &session.supervisor;
         loop {
-            let (changes, space) =
-                (supervisor.change_count.load(Relaxed), prepare::space(session, call)?);
+            let (changes, space) = (
+                supervisor.change_count.load(Relaxed),
+                prepare::space(session, call)?,
+            );
             let survey = prepare::survey(session, call, space.as_ref()).await?;
             let cell = supervisor
                 .pool
-                .cell(&Commission { supervisor, survey: &survey, space: space.as_ref() })
+                .cell(&Commission {
+                    supervisor,
+                    survey: &survey,
+                    space: space.as_ref(),
+                })
                 .await?;
-            let Some(then) =
-                space.as_ref().filter(|_| supervisor.change_count.load(Relaxed) != changes)
+            let Some(then) = space
+                .as_ref()
+                .filter(|_| supervisor.change_count.load(Relaxed) != changes)
             else {
                 return Ok((space, survey, cell));
             };
@@ -188,7 +215,9 @@ impl<'a> Running<'a> {
         let detail = json!({ "actor": session.user.uid, "caller_pid": session.pid, "argv": prepare::recorded(&call.argv, &redactor), "cwd": cwd });
         let event = Event::new(EventKind::RunStart, &cell.ledger.subject, &detail)
             .with_posture(&survey.digest);
-        let tag = supervisor.store.record_start(&event, &survey.digest, &survey.json)? as Tag;
+        let tag = supervisor
+            .store
+            .record_start(&event, &survey.digest, &survey.json)? as Tag;
 
         let start = Arc::new(Start {
             tag,
@@ -204,9 +233,16 @@ impl<'a> Running<'a> {
             stdio,
         });
         let (sender, news) = mpsc::unbounded_channel();
-        let (usage, began) = (cell.cgroup.as_ref().map(|cgroup| cgroup.usage()), Instant::now());
+        let (usage, began) = (
+            cell.cgroup.as_ref().map(|cgroup| cgroup.usage()),
+            Instant::now(),
+        );
         cell.open(start.clone(), sender);
-        cell.order(&Order::Start(start), &theirs.iter().map(AsFd::as_fd).collect::<Vec<_>>()).await;
+        cell.order(
+            &Order::Start(start),
+            &theirs.iter().map(AsFd::as_fd).collect::<Vec<_>>(),
+        )
+        .await;
         Ok((
             Self {
                 session,
@@ -231,8 +267,9 @@ impl<'a> Running<'a> {
         streams: &Streams,
         tidings: Sender<Tiding>,
     ) -> Ending {
-        let mut deadline =
-            call.timeout_ms.and_then(|ms| self.began.checked_add(Duration::from_millis(ms)));
+        let mut deadline = call
+            .timeout_ms
+            .and_then(|ms| self.began.checked_add(Duration::from_millis(ms)));
         let (is_plain, mut told) = (call.terminal.is_some_and(|it| it.plain), Modes::USUAL);
         loop {
             let is_doomed = self.timed_out || self.cancelled;
@@ -279,25 +316,35 @@ impl<'a> Running<'a> {
     }
 
     async fn finish(&self, ending: Ending) -> Result<Report, Error> {
-        let (cell, posture, store) =
-            (&self.cell, &self.survey.posture, &self.session.supervisor.store);
+        let (cell, posture, store) = (
+            &self.cell,
+            &self.survey.posture,
+            &self.session.supervisor.store,
+        );
         let duration_us = self.began.elapsed().as_micros() as u64;
         let is_setup = matches!(ending, Ending::NotStarted(NotStarted::Setup(_)));
         let (exit, error) = match ending {
             Ending::Exited(exit) => (exit, None),
             Ending::Lost(why) => (
-                Exit { signal: Some(libc::SIGKILL), ..Exit::default() },
+                Exit {
+                    signal: Some(libc::SIGKILL),
+                    ..Exit::default()
+                },
                 Some(format!("the cell ended under the run: {why}")),
             ),
             Ending::NotStarted(NotStarted::Setup(why)) => (Exit::default(), Some(why)),
             Ending::NotStarted(NotStarted::Program { path, errno }) => {
-                if let Some(denial) =
-                    posture.refuses_to_execute(&path).filter(|_| errno == libc::EACCES)
+                if let Some(denial) = posture
+                    .refuses_to_execute(&path)
+                    .filter(|_| errno == libc::EACCES)
                 {
                     cell.ledger.deny(Some(self.tag), denial);
                 }
                 (
-                    Exit { code: Some(status_for(errno)), ..Exit::default() },
+                    Exit {
+                        code: Some(status_for(errno)),
+                        ..Exit::default()
+                    },
                     Some(not_started(&path, errno)),
                 )
             }
@@ -333,9 +380,9 @@ impl<'a> Running<'a> {
             cell.end().await;
         }
         recorded.map_err(|error| {
-            error
-                .code
-                .because(format_args!("the tool ran, but its end could not be recorded: {error}"))
+            error.code.because(format_args!(
+                "the tool ran, but its end could not be recorded: {error}"
+            ))
         })?;
         match report.error {
             Some(why) if is_setup => Err(Code::CANNOT_CONFINE.because(why)),
@@ -349,13 +396,22 @@ fn not_started(program: &OsText, errno: i32) -> String {
         libc::ENOENT if !program.as_bytes().contains(&b'/') => {
             format!("{program}: command not found")
         }
-        _ => format!("cannot run {program}: {}", nix::errno::Errno::from_raw(errno).desc()),
+        _ => format!(
+            "cannot run {program}: {}",
+            nix::errno::Errno::from_raw(errno).desc()
+        ),
     }
 }
 
 fn limits_hit(posture: &Posture, before: Usage, after: Usage) -> impl Iterator<Item = Denial> {
-    let memory = posture.limits.memory.filter(|_| after.out_of_memory > before.out_of_memory);
-    let processes = posture.limits.processes.filter(|_| after.forks_refused > before.forks_refused);
+    let memory = posture
+        .limits
+        .memory
+        .filter(|_| after.out_of_memory > before.out_of_memory);
+    let processes = posture
+        .limits
+        .processes
+        .filter(|_| after.forks_refused > before.forks_refused);
     let memory =
         memory.map(|most| posture.denial(Rule::Limit, "allocate", format_args!("memory ({most})")));
     memory.into_iter().chain(

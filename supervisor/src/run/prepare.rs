@@ -21,10 +21,18 @@ const LONGEST_WORD: usize = 128 << 10;
 const MOST_RECORDED: usize = 32 << 10;
 
 pub fn check(call: &Run) -> Result<(), Error> {
-    let words = || call.argv.iter().chain(call.env.values()).chain(&call.cwd).map(OsText::as_bytes);
+    let words = || {
+        call.argv
+            .iter()
+            .chain(call.env.values())
+            .chain(&call.cwd)
+            .map(OsText::as_bytes)
+    };
     let problems = [
         (
-            call.argv.first().is_none_or(|program| program.as_bytes().is_empty()),
+            call.argv
+                .first()
+                .is_none_or(|program| program.as_bytes().is_empty()),
             "argv: must begin with a program",
         ),
         (
@@ -36,16 +44,22 @@ pub fn check(call: &Run) -> Result<(), Error> {
             "an argument or variable is longer than the kernel's 128 KiB; pass it on standard input",
         ),
         (
-            call.env.keys().any(|name| name.is_empty() || name.contains(['=', '\0'])),
+            call.env
+                .keys()
+                .any(|name| name.is_empty() || name.contains(['=', '\0'])),
             "env: a name is empty, or holds = or a NUL byte",
         ),
         (
             call.umask.is_some_and(|umask| umask > 0o777),
             "umask: must be at most 511, which is 0o777",
         ),
-        (call.timeout_ms == Some(0), "timeout_ms: must be above 0; leave it out for no limit"),
         (
-            call.max_output.is_some_and(|most| most > LARGEST_MAX_OUTPUT),
+            call.timeout_ms == Some(0),
+            "timeout_ms: must be above 0; leave it out for no limit",
+        ),
+        (
+            call.max_output
+                .is_some_and(|most| most > LARGEST_MAX_OUTPUT),
             "max_output: must be at most 64 MiB; use stream for more",
         ),
         (
@@ -57,7 +71,9 @@ pub fn check(call: &Run) -> Result<(), Error> {
     problems
         .into_iter()
         .find(|(applies, _)| *applies)
-        .map_or(Ok(()), |(_, problem)| Err(Code::INVALID_PARAMS.because(problem)))
+        .map_or(Ok(()), |(_, problem)| {
+            Err(Code::INVALID_PARAMS.because(problem))
+        })
 }
 
 pub fn space(session: &Session, call: &Run) -> Result<Option<StoredSpace>, Error> {
@@ -80,7 +96,9 @@ pub async fn survey(
 ) -> Result<Arc<Survey>, Error> {
     let (supervisor, user) = (&session.supervisor, session.identity_in(space));
     let settings = supervisor.settings();
-    let worktree = space.map(|space| &space.definition.worktree).or(call.worktree.as_ref());
+    let worktree = space
+        .map(|space| &space.definition.worktree)
+        .or(call.worktree.as_ref());
     let question = Question {
         policy: settings.policy.digest.clone(),
         space: space.map(|space| space.definition.terms),
@@ -105,7 +123,10 @@ pub async fn survey(
             policy_file: settings.file.clone(),
         },
     };
-    let survey = supervisor.surveys.answer(question, settings, supervisor.lifetime).await?;
+    let survey = supervisor
+        .surveys
+        .answer(question, settings, supervisor.lifetime)
+        .await?;
     // A tool in another space may have swapped a folder on the way for a link.
     match space.filter(|space| space.definition.worktree != survey.posture.worktree) {
         Some(space) => Err(Code::CANNOT_CONFINE.because(format_args!(
@@ -118,16 +139,21 @@ pub async fn survey(
 
 /// The run's folder, and whether it is one of the host's that the cell's scratch covers.
 pub fn folder(call: &Run, posture: &Posture) -> Result<(OsText, bool), Error> {
-    let Some(cwd) = &call.cwd else { return Ok((posture.worktree.clone(), false)) };
+    let Some(cwd) = &call.cwd else {
+        return Ok((posture.worktree.clone(), false));
+    };
     let cwd = posture.worktree.join(cwd);
-    let is_covered =
-        posture.mount_of(&cwd).is_some_and(|mount| matches!(mount.kind, MountKind::Scratch { .. }));
+    let is_covered = posture
+        .mount_of(&cwd)
+        .is_some_and(|mount| matches!(mount.kind, MountKind::Scratch { .. }));
     let make = is_covered && accounts::as_user(&posture.user, || cwd.is_dir())?;
     Ok((cwd.into(), make))
 }
 
 pub fn variables(call: &Run) -> impl Iterator<Item = (&str, &str)> {
-    call.env.iter().filter_map(|(name, value)| Some((name.as_str(), value.0.to_str()?)))
+    call.env
+        .iter()
+        .filter_map(|(name, value)| Some((name.as_str(), value.0.to_str()?)))
 }
 
 /// The tool's `NAME=value` entries.
@@ -150,10 +176,18 @@ pub fn environment(call: &Run, posture: &Posture, cwd: &OsText) -> Vec<OsText> {
             ]);
         }
     }
-    all.extend(call.env.iter().map(|(name, value)| (name.as_str(), value.as_bytes())));
+    all.extend(
+        call.env
+            .iter()
+            .map(|(name, value)| (name.as_str(), value.as_bytes())),
+    );
     all.retain(|name, _| posture.environment.passes(name));
     all.extend(
-        posture.environment.set.iter().map(|(name, value)| (name.as_str(), value.as_bytes())),
+        posture
+            .environment
+            .set
+            .iter()
+            .map(|(name, value)| (name.as_str(), value.as_bytes())),
     );
     all.into_iter()
         .map(|(name, value)| OsText::from_bytes([name.as_bytes(), b"=", value].concat()))
@@ -168,8 +202,11 @@ pub fn recorded(argv: &[OsText], redactor: &Redactor) -> Vec<String> {
         total += length + 1;
         start < MOST_RECORDED && length < LONGEST_WORD
     };
-    let mut words =
-        redactor.arguments(argv.iter().take_while(fits).map(|word| word.0.to_string_lossy()));
+    let mut words = redactor.arguments(
+        argv.iter()
+            .take_while(fits)
+            .map(|word| word.0.to_string_lossy()),
+    );
     let is_cut =
         words.len() < argv.len() || words.last().is_some_and(|last| last.len() > MOST_RECORDED);
     if let Some(last) = words.last_mut() {

@@ -11,16 +11,26 @@ use crate::store::{Event, Subject};
 pub fn refusal(session: &Session, call: &Run, error: &Error) {
     let mut redactor = Redactor::default();
     prepare::variables(call).for_each(|(name, value)| redactor.learn(name, value));
-    let space = call.space.as_deref().and_then(|name| session.space(name).ok());
-    let subject = space
-        .map_or(Subject { uid: session.user.uid, space: None, mode: call.mode }, |space| {
-            space.subject()
-        });
+    let space = call
+        .space
+        .as_deref()
+        .and_then(|name| session.space(name).ok());
+    let subject = space.map_or(
+        Subject {
+            uid: session.user.uid,
+            space: None,
+            mode: call.mode,
+        },
+        |space| space.subject(),
+    );
     let reason = Some(&*error.message)
         .filter(|reason| reason.len() < 16 << 10)
         .unwrap_or("(too long to record)");
     let detail = json!({ "actor": session.user.uid, "argv": prepare::recorded(&call.argv, &redactor), "reason": redactor.text(reason) });
-    session.supervisor.store.queue(Event::new(EventKind::RunRefused, &subject, &detail));
+    session
+        .supervisor
+        .store
+        .queue(Event::new(EventKind::RunRefused, &subject, &detail));
 }
 
 /// Each denial has an event of its own, from when it first happened. This one adds their counts.

@@ -36,8 +36,14 @@ impl Remote {
     pub fn new() -> (Self, Inbound) {
         let (controls, input) = (mpsc::channel(64), mpsc::unbounded_channel());
         (
-            Self { controls: controls.0, input: input.0 },
-            Inbound { controls: controls.1, input: input.1 },
+            Self {
+                controls: controls.0,
+                input: input.0,
+            },
+            Inbound {
+                controls: controls.1,
+                input: input.1,
+            },
         )
     }
 

@@ -99,7 +99,9 @@ impl Streams {
             true => Ok(()),
             false => std::os::unix::fs::fchown(pipe, Some(user), None),
         };
-        passed.iter().try_for_each(|pipe| check_pipe(pipe, caller))?;
+        passed
+            .iter()
+            .try_for_each(|pipe| check_pipe(pipe, caller))?;
         passed.iter().try_for_each(|pipe| hand_over(pipe, caller))?;
         let (mut ours, mut theirs) = ([None, None, None], passed);
         let stdio = match call.stdio {
@@ -112,13 +114,25 @@ impl Streams {
             None => {
                 let has_input = call.stdin.is_some() || call.keep_stdin;
                 for (index, end) in ours.iter_mut().enumerate().skip(usize::from(!has_input)) {
-                    let spare = if index == 0 { None } else { spares.0.lock().pop() };
+                    let spare = if index == 0 {
+                        None
+                    } else {
+                        spares.0.lock().pop()
+                    };
                     let (own, other) = spare.map_or_else(|| pipe(index == 0), Ok)?;
                     hand_over(&other, rustix::process::getuid().as_raw())?;
                     *end = Some(own);
                     theirs.push(other);
                 }
-                [if has_input { Stream::Pipe } else { Stream::Null }, Stream::Pipe, Stream::Pipe]
+                [
+                    if has_input {
+                        Stream::Pipe
+                    } else {
+                        Stream::Null
+                    },
+                    Stream::Pipe,
+                    Stream::Pipe,
+                ]
             }
         };
         let [input, outputs @ ..] = ours;
@@ -144,13 +158,22 @@ impl Streams {
         if let Some(master) = self.terminal.get() {
             _ = rustix::termios::tcsetwinsize(
                 master,
-                rustix::termios::Winsize { ws_row, ws_col, ws_xpixel: 0, ws_ypixel: 0 },
+                rustix::termios::Winsize {
+                    ws_row,
+                    ws_col,
+                    ws_xpixel: 0,
+                    ws_ypixel: 0,
+                },
             );
         }
     }
 
     pub fn modes(&self) -> Option<Modes> {
-        let Termios { local_modes, input_modes, .. } = tcgetattr(self.terminal.get()?).ok()?;
+        let Termios {
+            local_modes,
+            input_modes,
+            ..
+        } = tcgetattr(self.terminal.get()?).ok()?;
         Some(Modes {
             echo: local_modes.contains(LocalModes::ECHO),
             lines: local_modes.contains(LocalModes::ICANON),
@@ -176,8 +199,14 @@ impl Streams {
             self.closed.run_until_cancelled(self.terminal.wait()).await;
             (stdin, stdout) = (self.terminal.get().cloned(), self.terminal.get().cloned());
         }
-        let sink =
-            |stream| Sink { session, request, call, stream, bytes: Vec::new(), truncated: false };
+        let sink = |stream| Sink {
+            session,
+            request,
+            call,
+            stream,
+            bytes: Vec::new(),
+            truncated: false,
+        };
         let fed = self.closed.run_until_cancelled(feed(stdin, call, pieces));
         let (stdout, stderr, _) = tokio::join!(
             self.pump(stdout, sink(OutputStream::Stdout)),
@@ -188,9 +217,15 @@ impl Streams {
     }
 
     async fn pump(&self, from: Option<End>, mut sink: Sink<'_>) -> Captured {
-        let Some(from) = from else { return Captured::default() };
+        let Some(from) = from else {
+            return Captured::default();
+        };
         let mut chunk = Vec::with_capacity(512);
-        while let Some(count) = self.closed.run_until_cancelled(read(&from, &mut chunk)).await {
+        while let Some(count) = self
+            .closed
+            .run_until_cancelled(read(&from, &mut chunk))
+            .await
+        {
             if count == 0 {
                 return sink.finish().await;
             }
@@ -216,9 +251,11 @@ impl Streams {
 
 /// Any failure counts as the end: a terminal's master reports that as an error.
 async fn read(from: &End, chunk: &mut Vec<u8>) -> usize {
-    from.async_io(Interest::READABLE, |fd| Ok(rustix::io::read(fd, spare_capacity(chunk))?))
-        .await
-        .unwrap_or(0)
+    from.async_io(Interest::READABLE, |fd| {
+        Ok(rustix::io::read(fd, spare_capacity(chunk))?)
+    })
+    .await
+    .unwrap_or(0)
 }
 
 /// Keeps a background process from blocking on its output, or dying of `SIGPIPE`.
@@ -247,7 +284,14 @@ pub fn release(session: &Session, pipes: Vec<OwnedFd>) -> Result<(), Error> {
 
 async fn feed(to: Option<End>, call: &Run, mut pieces: UnboundedReceiver<Piece>) -> io::Result<()> {
     let Some(to) = to else { return Ok(()) };
-    write(&to, call.stdin.as_ref().map(OsText::as_bytes).unwrap_or_default()).await?;
+    write(
+        &to,
+        call.stdin
+            .as_ref()
+            .map(OsText::as_bytes)
+            .unwrap_or_default(),
+    )
+    .await?;
     if !call.keep_stdin && call.terminal.is_none() {
         return Ok(());
     }
@@ -280,8 +324,9 @@ fn leave_editing_to_caller(master: &End, does: bool) -> io::Result<()> {
 
 async fn write(to: &End, mut bytes: &[u8]) -> io::Result<()> {
     while !bytes.is_empty() {
-        bytes = &bytes
-            [to.async_io(Interest::WRITABLE, |fd| Ok(rustix::io::write(fd, bytes)?)).await?..];
+        bytes = &bytes[to
+            .async_io(Interest::WRITABLE, |fd| Ok(rustix::io::write(fd, bytes)?))
+            .await?..];
     }
     Ok(())
 }
@@ -302,7 +347,9 @@ fn whole_characters(bytes: &[u8]) -> usize {
         str::from_utf8(&bytes[*at..])
             .is_err_and(|error| error.valid_up_to() == 0 && error.error_len().is_none())
     };
-    (bytes.len().saturating_sub(3)..bytes.len()).find(is_cut).unwrap_or(bytes.len())
+    (bytes.len().saturating_sub(3)..bytes.len())
+        .find(is_cut)
+        .unwrap_or(bytes.len())
 }
 
 impl Sink<'_> {
@@ -319,7 +366,8 @@ impl Sink<'_> {
         } else {
             let room = self.call.max_output.unwrap_or(DEFAULT_MAX_OUTPUT) - self.bytes.len();
             self.truncated |= chunk.len() > room;
-            self.bytes.extend_from_slice(&chunk[..chunk.len().min(room)]);
+            self.bytes
+                .extend_from_slice(&chunk[..chunk.len().min(room)]);
             chunk.clear();
         }
     }
@@ -335,8 +383,11 @@ impl Sink<'_> {
 
     async fn send(&mut self) {
         if !self.bytes.is_empty() {
-            let output =
-                Output { request: self.request.clone(), stream: self.stream, data: self.text() };
+            let output = Output {
+                request: self.request.clone(),
+                stream: self.stream,
+                data: self.text(),
+            };
             self.session.notify("run.output", &output).await;
         }
     }
@@ -347,6 +398,9 @@ impl Sink<'_> {
         } else if self.truncated && !self.call.exact {
             self.bytes.truncate(whole_characters(&self.bytes));
         }
-        Captured { text: self.text(), truncated: self.truncated }
+        Captured {
+            text: self.text(),
+            truncated: self.truncated,
+        }
     }
 }

@@ -57,13 +57,18 @@ fn read(row: &rusqlite::Row) -> rusqlite::Result<Approval> {
         agent: row.get(5)?,
         opened_ms: row.get(6)?,
         request: json_column(row, 7)?,
-        result: if is_granted { json_column(row, 8)? } else { Value::Null },
+        result: if is_granted {
+            json_column(row, 8)?
+        } else {
+            Value::Null
+        },
         decided_by: row.get(9)?,
     })
 }
 
 fn by_id(db: &Connection, id: i64) -> rusqlite::Result<Approval> {
-    db.prepare_cached(&format!("{SELECT} WHERE id = ?"))?.query_row([id], read)
+    db.prepare_cached(&format!("{SELECT} WHERE id = ?"))?
+        .query_row([id], read)
 }
 
 impl Change<'_> {
@@ -87,12 +92,25 @@ impl Change<'_> {
     }
 
     pub fn open_approval(&mut self, opening: Opening) -> Result<Approval, Abort> {
-        let Opening { space, agent, kind, request, result, deadline } = opening;
+        let Opening {
+            space,
+            agent,
+            kind,
+            request,
+            result,
+            deadline,
+        } = opening;
         let pending =
             format!("SELECT count(*) FROM ({SELECT}) WHERE space = ? AND state = 'pending'");
-        if self.db.query_row(&pending, [space.id], |row| row.get::<_, i64>(0))? >= MOST_PENDING {
+        if self
+            .db
+            .query_row(&pending, [space.id], |row| row.get::<_, i64>(0))?
+            >= MOST_PENDING
+        {
             return Err(Code::OVER_QUOTA
-                .because(format_args!("{MOST_PENDING} approvals already wait in this space"))
+                .because(format_args!(
+                    "{MOST_PENDING} approvals already wait in this space"
+                ))
                 .into());
         }
         let old = "DELETE FROM approvals WHERE id IN (SELECT id FROM approvals WHERE space = ? AND (status != 'pending' OR deadline < ?) ORDER BY id DESC LIMIT -1 OFFSET ?)";
@@ -136,7 +154,10 @@ impl Change<'_> {
             })
         };
         let values = (space, kind.name(), request.map(Value::to_string));
-        self.db.prepare(&select)?.query_map(values, brief)?.collect()
+        self.db
+            .prepare(&select)?
+            .query_map(values, brief)?
+            .collect()
     }
 
     pub fn set_status(
@@ -154,7 +175,10 @@ impl Change<'_> {
 
     pub fn set_result(&self, id: i64, result: &Value) -> rusqlite::Result<()> {
         self.db
-            .execute("UPDATE approvals SET result = ? WHERE id = ?", (result.to_string(), id))
+            .execute(
+                "UPDATE approvals SET result = ? WHERE id = ?",
+                (result.to_string(), id),
+            )
             .map(drop)
     }
 
@@ -169,8 +193,11 @@ impl Change<'_> {
         for id in open {
             self.set_status(id, ApprovalStatus::Expired, None)?;
         }
-        self.db.execute("DELETE FROM findings WHERE space = ?", [space])?;
-        self.db.execute("DELETE FROM settled_turns WHERE space = ?", [space]).map(drop)
+        self.db
+            .execute("DELETE FROM findings WHERE space = ?", [space])?;
+        self.db
+            .execute("DELETE FROM settled_turns WHERE space = ?", [space])
+            .map(drop)
     }
 }
 
@@ -178,13 +205,13 @@ impl Store {
     /// `owner` is `None` for the administrator.
     pub(crate) fn approval(&self, id: i64, owner: Option<u32>) -> Result<Approval, Error> {
         let found = self.read(|db| by_id(db, id).optional())?;
-        found.filter(|approval| owner.is_none_or(|owner| owner == approval.owner)).ok_or_else(
-            || {
+        found
+            .filter(|approval| owner.is_none_or(|owner| owner == approval.owner))
+            .ok_or_else(|| {
                 Code::NOT_FOUND.because(format_args!(
                     "you have no approval {id}; `pinfold approvals list` shows those that wait"
                 ))
-            },
-        )
+            })
     }
 
     pub(crate) fn approvals(
@@ -196,8 +223,11 @@ impl Store {
         let select = format!(
             "{SELECT} WHERE (?1 IS NULL OR owner = ?1) AND (?2 IS NULL OR space = ?2) AND (?3 OR state = 'pending') ORDER BY id DESC LIMIT 200"
         );
-        let mut newest: Vec<Approval> =
-            self.read(|db| db.prepare(&select)?.query_map((owner, space, all), read)?.collect())?;
+        let mut newest: Vec<Approval> = self.read(|db| {
+            db.prepare(&select)?
+                .query_map((owner, space, all), read)?
+                .collect()
+        })?;
         newest.reverse();
         Ok(newest)
     }

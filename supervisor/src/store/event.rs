@@ -34,7 +34,9 @@ pub struct Event {
 }
 
 pub fn now_ms() -> i64 {
-    SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_millis() as i64)
+    SystemTime::UNIX_EPOCH
+        .elapsed()
+        .map_or(0, |since| since.as_millis() as i64)
 }
 
 pub(super) fn timestamp(ms: i64) -> impl std::fmt::Display {
@@ -67,11 +69,17 @@ impl Event {
     }
 
     pub fn with_posture(self, digest: &str) -> Self {
-        Self { posture: Some(digest.into()), ..self }
+        Self {
+            posture: Some(digest.into()),
+            ..self
+        }
     }
 
     pub(super) fn lost(count: u64) -> Option<Self> {
-        let own = || Subject { uid: rustix::process::getuid().as_raw(), ..Subject::default() };
+        let own = || Subject {
+            uid: rustix::process::getuid().as_raw(),
+            ..Subject::default()
+        };
         (count > 0).then(|| {
             Self::new(
                 EventKind::Folded,
@@ -92,7 +100,11 @@ impl Event {
             seq,
             time: self.time,
             kind: self.kind.name(),
-            run: if self.kind == EventKind::RunStart { Some(seq) } else { self.run },
+            run: if self.kind == EventKind::RunStart {
+                Some(seq)
+            } else {
+                self.run
+            },
             uid: self.subject.uid.into(),
             space: self.subject.space.as_deref(),
             mode: self.subject.mode.map(Mode::name),
@@ -136,12 +148,18 @@ impl std::fmt::Display for Head {
 impl Head {
     pub fn parse(text: &str) -> Option<Self> {
         let (seq, hash) = text.trim().split_once(':')?;
-        Some(Self { seq: seq.parse().ok()?, hash: hex::FromHex::from_hex(hash).ok()? })
+        Some(Self {
+            seq: seq.parse().ok()?,
+            hash: hex::FromHex::from_hex(hash).ok()?,
+        })
     }
 
     /// From a row that begins with a number and a hash. A mangled hash is left for `verify` to name.
     pub fn read(row: &rusqlite::Row) -> rusqlite::Result<Self> {
-        Ok(Self { seq: row.get(0)?, hash: row.get(1).unwrap_or_default() })
+        Ok(Self {
+            seq: row.get(0)?,
+            hash: row.get(1).unwrap_or_default(),
+        })
     }
 }
 
@@ -218,29 +236,46 @@ impl<'a> Row<'a> {
                 serde_json::to_writer(&mut *line, value)?;
             }
         }
-        match self.detail.strip_prefix('{').and_then(|rest| rest.strip_suffix('}')) {
+        match self
+            .detail
+            .strip_prefix('{')
+            .and_then(|rest| rest.strip_suffix('}'))
+        {
             Some("") => Ok(()),
             // A column that was moved into the detail would give the same line, and hide from searches.
             Some(rest) if !members.iter().any(|(name, _)| is_first(name, rest)) => {
                 write!(line, ",{rest}")
             }
-            _ => write!(line, r#","mangled":{}"#, serde_json::Value::from(self.detail)),
+            _ => write!(
+                line,
+                r#","mangled":{}"#,
+                serde_json::Value::from(self.detail)
+            ),
         }
     }
 
     /// The hash that this event must have. `line` is scratch space.
     pub fn chain(&self, trail: &str, previous: &[u8; 32], line: &mut Vec<u8>) -> [u8; 32] {
-        self.open_line(trail, line).expect("writing to memory cannot fail");
-        Sha256::new().chain_update(previous).chain_update(line).chain_update("}").finalize().into()
+        self.open_line(trail, line)
+            .expect("writing to memory cannot fail");
+        Sha256::new()
+            .chain_update(previous)
+            .chain_update(line)
+            .chain_update("}")
+            .finalize()
+            .into()
     }
 
     pub fn line(&self, trail: &str) -> String {
         let mut line = Vec::with_capacity(self.detail.len() + 320);
-        self.open_line(trail, &mut line).expect("writing to memory cannot fail");
+        self.open_line(trail, &mut line)
+            .expect("writing to memory cannot fail");
         let mut hash = [b'0'; 64];
         // A hash of another length is left for `verify` to name.
         _ = hex::encode_to_slice(self.hash, &mut hash);
-        [br#","hash":""#, &hash[..], br#""}"#].iter().for_each(|part| line.extend_from_slice(part));
+        [br#","hash":""#, &hash[..], br#""}"#]
+            .iter()
+            .for_each(|part| line.extend_from_slice(part));
         String::from_utf8(line).expect("the line was made of text")
     }
 }

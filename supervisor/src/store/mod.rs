@@ -59,7 +59,9 @@ struct Queue {
 
 /// The error that a caller sees when the database fails.
 pub fn failed(cause: impl std::fmt::Display) -> Error {
-    Code::STORAGE.because(format_args!("Pinfold's state cannot be read or written: {cause:#}"))
+    Code::STORAGE.because(format_args!(
+        "Pinfold's state cannot be read or written: {cause:#}"
+    ))
 }
 
 fn json_column<T: serde::de::DeserializeOwned>(
@@ -86,7 +88,10 @@ fn connect(folder: &Path) -> rusqlite::Result<Connection> {
 impl Store {
     pub fn open(folder: &Path) -> Result<Self> {
         Self::open_in(folder).with_context(|| {
-            format!("cannot open the state in {}", pinfold_policy::OsText::from(folder))
+            format!(
+                "cannot open the state in {}",
+                pinfold_policy::OsText::from(folder)
+            )
         })
     }
 
@@ -96,14 +101,20 @@ impl Store {
         };
         // A connection that is not kept must be closed before `set_up`: closing any descriptor for
         // the database, as that does, drops every lock that this process has on it.
-        let current = connect(folder).ok().filter(|db| version(db) == Ok(SCHEMA.len() as i64));
+        let current = connect(folder)
+            .ok()
+            .filter(|db| version(db) == Ok(SCHEMA.len() as i64));
         let db = current.map_or_else(|| Self::set_up(folder), Ok)?;
-        let trail =
-            db.query_row("SELECT value FROM meta WHERE key = 'trail'", [], |row| row.get(0))?;
+        let trail = db.query_row("SELECT value FROM meta WHERE key = 'trail'", [], |row| {
+            row.get(0)
+        })?;
         Ok(Self {
             folder: folder.into(),
             trail,
-            writer: Mutex::new(Writer { db, stored_postures: HashSet::new() }),
+            writer: Mutex::new(Writer {
+                db,
+                stored_postures: HashSet::new(),
+            }),
             queue: Mutex::default(),
             unsynced: AtomicBool::new(false),
             unsigned: AtomicBool::new(false),
@@ -111,11 +122,18 @@ impl Store {
     }
 
     fn set_up(folder: &Path) -> Result<Connection> {
-        DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+        DirBuilder::new()
+            .recursive(true)
+            .mode(0o700)
+            .create(folder)?;
         // SQLite does not wait its turn to switch to WAL, so first callers queue here.
         let turn = File::open(folder)?;
         turn.lock()?;
-        File::options().append(true).create(true).mode(0o600).open(folder.join("pinfold.db"))?;
+        File::options()
+            .append(true)
+            .create(true)
+            .mode(0o600)
+            .open(folder.join("pinfold.db"))?;
         let mut db = connect(folder)?;
         signer::make_key(folder)?;
         db.pragma_update(None, "journal_mode", "WAL")?;
@@ -132,7 +150,11 @@ impl Store {
     /// Records an event with the next write, or within a second.
     pub fn queue(&self, event: Event) {
         let mut queue = self.queue.lock();
-        if queue.events.len() < MOST_QUEUED { queue.events.push(event) } else { queue.lost += 1 }
+        if queue.events.len() < MOST_QUEUED {
+            queue.events.push(event)
+        } else {
+            queue.lost += 1
+        }
     }
 
     /// Records an event now, and returns its number.
@@ -180,7 +202,11 @@ impl Store {
         let mut queued = std::mem::take(&mut *self.queue.lock());
         let attempt = || {
             db.prepare_cached("BEGIN IMMEDIATE")?.execute([])?;
-            let mut change = Change { db, trail: &self.trail, head: event::head(db)? };
+            let mut change = Change {
+                db,
+                trail: &self.trail,
+                head: event::head(db)?,
+            };
             for event in queued.events.iter().chain(&Event::lost(queued.lost)) {
                 change.record(event)?;
             }
@@ -196,7 +222,10 @@ impl Store {
             _ = db.execute_batch("ROLLBACK");
             let mut queue = self.queue.lock();
             queued.events.append(&mut queue.events);
-            *queue = Queue { events: queued.events, lost: queued.lost + queue.lost };
+            *queue = Queue {
+                events: queued.events,
+                lost: queued.lost + queue.lost,
+            };
         }
         done.map_err(|Abort(error)| error)
     }
@@ -211,12 +240,19 @@ impl Store {
 
     /// A number that changes when another supervisor has written.
     pub fn others_version(&self) -> Result<i64, Error> {
-        self.read(|db| db.prepare_cached("PRAGMA data_version")?.query_row([], |row| row.get(0)))
+        self.read(|db| {
+            db.prepare_cached("PRAGMA data_version")?
+                .query_row([], |row| row.get(0))
+        })
     }
 
     /// Writes the queued events, if there are any.
     pub fn flush(&self) -> Result<(), Error> {
-        if self.queue.lock().events.is_empty() { Ok(()) } else { self.write(|_| Ok(())) }
+        if self.queue.lock().events.is_empty() {
+            Ok(())
+        } else {
+            self.write(|_| Ok(()))
+        }
     }
 
     /// Records the policy in force, unless it is the one that was recorded last.
@@ -226,7 +262,9 @@ impl Store {
             return Ok(());
         }
         self.write(|change| {
-            change.db.execute("INSERT OR REPLACE INTO meta VALUES ('policy', ?)", [digest])?;
+            change
+                .db
+                .execute("INSERT OR REPLACE INTO meta VALUES ('policy', ?)", [digest])?;
             change.record(&event()).map(drop)
         })
     }

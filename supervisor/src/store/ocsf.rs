@@ -62,7 +62,10 @@ pub struct Origin<'a> {
 
 impl<'a> Origin<'a> {
     pub fn new(trail: &'a str) -> Self {
-        let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
+        let host = rustix::system::uname()
+            .nodename()
+            .to_string_lossy()
+            .into_owned();
         let product = format!(
             r#"{{"name":"Pinfold","vendor_name":"Pinfold","version":"{}"}}"#,
             env!("CARGO_PKG_VERSION")
@@ -85,7 +88,11 @@ impl<'a> Origin<'a> {
         let is_denied =
             matches!(kind, EventKind::Denial | EventKind::RunRefused) || detail.decision == "deny";
         let (outcome, severity) = if is_denied { (2, 3) } else { (1, 1) };
-        let Self { trail, device, metadata } = self;
+        let Self {
+            trail,
+            device,
+            metadata,
+        } = self;
         let (category, type_uid) = (class / 1000, class * 100 + activity);
         write!(
             out,
@@ -142,7 +149,11 @@ impl<'a> Origin<'a> {
                 (FILE, activity)
             }
             (Denial, _) if is_url || matches!(&*detail.operation, "connect" | "resolve a name") => {
-                write!(out, r#""dst_endpoint":{{"name":{}}},"#, Quoted(&detail.target))?;
+                write!(
+                    out,
+                    r#""dst_endpoint":{{"name":{}}},"#,
+                    Quoted(&detail.target)
+                )?;
                 (NETWORK, 5)
             }
             (RunStart | RunEnd | RunRefused | Program | Denial, _) => {
@@ -152,7 +163,9 @@ impl<'a> Origin<'a> {
                     self.trail,
                     row.run.filter(|_| kind != Program).unwrap_or(row.seq)
                 )?;
-                detail.pid.map_or(Ok(()), |pid| write!(out, r#","pid":{pid}"#))?;
+                detail
+                    .pid
+                    .map_or(Ok(()), |pid| write!(out, r#","pid":{pid}"#))?;
                 if !detail.argv.is_empty() {
                     // The words are escaped already, and lose only their quotes.
                     out.push_str(r#","cmd_line":""#);
@@ -164,7 +177,9 @@ impl<'a> Origin<'a> {
                     out.push('"');
                 }
                 out.push_str("},");
-                detail.exit_code.map_or(Ok(()), |code| write!(out, r#""exit_code":{code},"#))?;
+                detail
+                    .exit_code
+                    .map_or(Ok(()), |code| write!(out, r#""exit_code":{code},"#))?;
                 let launches = kind != Denial || matches!(&*detail.operation, "fork" | "exec");
                 (
                     PROCESS,
@@ -204,7 +219,11 @@ impl<'a> Origin<'a> {
                 let name = detail
                     .approval
                     .map_or_else(|| row.space.unwrap_or(row.kind).into(), |id| id.to_string());
-                write!(out, r#""entity":{{"type":"{kind}","name":{}}},"#, Quoted(&name))?;
+                write!(
+                    out,
+                    r#""entity":{{"type":"{kind}","name":{}}},"#,
+                    Quoted(&name)
+                )?;
                 let activity = match &*detail.action {
                     "create" => 1,
                     "delete" => 4,

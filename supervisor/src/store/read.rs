@@ -50,7 +50,11 @@ impl Filter {
     }
 
     fn with(&self, first: i64, last: i64) -> impl rusqlite::Params {
-        params_from_iter([first.into(), last.into()].into_iter().chain(self.values.clone()))
+        params_from_iter(
+            [first.into(), last.into()]
+                .into_iter()
+                .chain(self.values.clone()),
+        )
     }
 }
 
@@ -59,8 +63,17 @@ impl Store {
         // With the disk full, what is stored can still be read.
         _ = self.flush();
         let db = connect(&self.folder).map_err(failed)?;
-        let last = db.execute_batch("BEGIN").and_then(|()| event::head(&db)).map_err(failed)?.seq;
-        Ok(Reader { store: self, db, only, last })
+        let last = db
+            .execute_batch("BEGIN")
+            .and_then(|()| event::head(&db))
+            .map_err(failed)?
+            .seq;
+        Ok(Reader {
+            store: self,
+            db,
+            only,
+            last,
+        })
     }
 }
 
@@ -93,10 +106,11 @@ impl Reader<'_> {
             }
             Ok(true)
         };
-        let unsliced: i64 =
-            self.db.query_row("SELECT coalesce(max(block) + 1, 0) FROM slices", [], |row| {
-                row.get(0)
-            })?;
+        let unsliced: i64 = self.db.query_row(
+            "SELECT coalesce(max(block) + 1, 0) FROM slices",
+            [],
+            |row| row.get(0),
+        )?;
         if newest_first && !scan(unsliced * BLOCK, self.last)? {
             return Ok(());
         }
@@ -125,8 +139,14 @@ impl Reader<'_> {
         limit: usize,
         render: impl Fn(&Row) -> Result<String>,
     ) -> Result<Events, Error> {
-        let (mut page, mut bytes) =
-            (Events { events: Vec::new(), cursor: self.last, last: self.last }, 0);
+        let (mut page, mut bytes) = (
+            Events {
+                events: Vec::new(),
+                cursor: self.last,
+                last: self.last,
+            },
+            0,
+        );
         let visit = |row: &Row| {
             let line = render(row)?;
             bytes += line.len();
@@ -140,7 +160,8 @@ impl Reader<'_> {
             }
             Ok(!is_full)
         };
-        self.search(filter, after.unwrap_or(0), after.is_none(), visit).map_err(failed)?;
+        self.search(filter, after.unwrap_or(0), after.is_none(), visit)
+            .map_err(failed)?;
         if after.is_none() {
             page.events.reverse();
         }
@@ -171,7 +192,9 @@ impl Reader<'_> {
             among,
             (!query.kinds.is_empty()).then(|| serde_json::json!(query.kinds).to_string()),
         );
-        self.page(&filter, query.after, limit, |row| Ok(row.line(&self.store.trail)))
+        self.page(&filter, query.after, limit, |row| {
+            Ok(row.line(&self.store.trail))
+        })
     }
 
     pub fn export(&self, query: &Export) -> Result<Events, Error> {
@@ -182,10 +205,15 @@ impl Reader<'_> {
             )));
         }
         let origin = ocsf::Origin::new(&self.store.trail);
-        self.page(&self.filter(), Some(query.after), MAX_PAGE, |row| match query.format {
-            ExportFormat::Jsonl => Ok(row.line(&self.store.trail)),
-            ExportFormat::Ocsf => origin.render(row),
-        })
+        self.page(
+            &self.filter(),
+            Some(query.after),
+            MAX_PAGE,
+            |row| match query.format {
+                ExportFormat::Jsonl => Ok(row.line(&self.store.trail)),
+                ExportFormat::Ocsf => origin.render(row),
+            },
+        )
     }
 
     /// Takes a run's id, or its number alone.
@@ -199,7 +227,11 @@ impl Reader<'_> {
             .strip_prefix(&self.store.trail)
             .and_then(|rest| rest.strip_prefix('-'))
             .unwrap_or(id);
-        let run: i64 = number.parse().ok().filter(|run| *run > 0).ok_or_else(unknown)?;
+        let run: i64 = number
+            .parse()
+            .ok()
+            .filter(|run| *run > 0)
+            .ok_or_else(unknown)?;
         let mut filter = self.filter();
         filter.add("run = ?", "? BETWEEN first_run AND last_run", Some(run));
         let (mut events, mut digest) = (Vec::new(), None);
@@ -208,15 +240,22 @@ impl Reader<'_> {
             events.push(RawValue::from_string(row.line(&self.store.trail))?);
             Ok(events.len() < 10 * MAX_PAGE)
         };
-        self.search(&filter, run - 1, false, visit).map_err(failed)?;
+        self.search(&filter, run - 1, false, visit)
+            .map_err(failed)?;
         if events.is_empty() {
             return Err(unknown());
         }
-        let posture =
-            digest.map(|digest| self.posture(&digest)).transpose().map_err(failed)?.flatten();
+        let posture = digest
+            .map(|digest| self.posture(&digest))
+            .transpose()
+            .map_err(failed)?
+            .flatten();
         Ok(RunRecord {
             events,
-            posture: posture.map(RawValue::from_string).transpose().map_err(failed)?,
+            posture: posture
+                .map(RawValue::from_string)
+                .transpose()
+                .map_err(failed)?,
         })
     }
 

@@ -24,12 +24,15 @@ impl Store {
         self.write(|change| {
             change
                 .db
-                .query_row(insert, (space, author, json, MOST_FINDINGS), |row| row.get(0))
+                .query_row(insert, (space, author, json, MOST_FINDINGS), |row| {
+                    row.get(0)
+                })
                 .optional()
         })?
         .ok_or_else(|| {
-            Code::OVER_QUOTA
-                .because(format_args!("a review holds at most {MOST_FINDINGS} findings"))
+            Code::OVER_QUOTA.because(format_args!(
+                "a review holds at most {MOST_FINDINGS} findings"
+            ))
         })
     }
 
@@ -64,8 +67,11 @@ impl Store {
     pub(crate) fn findings(&self, space: i64) -> Result<Vec<ReviewNode>, Error> {
         let node = |row: &rusqlite::Row| {
             let confirmed_by: Option<String> = row.get(3)?;
-            let status =
-                if confirmed_by.is_some() { NodeStatus::ConsensusReady } else { NodeStatus::Open };
+            let status = if confirmed_by.is_some() {
+                NodeStatus::ConsensusReady
+            } else {
+                NodeStatus::Open
+            };
             Ok(ReviewNode {
                 node_id: row.get(0)?,
                 author: row.get(1)?,
@@ -97,7 +103,10 @@ impl Store {
 impl Change<'_> {
     pub fn settle_turn(&self, space: i64, agent: &str) -> rusqlite::Result<()> {
         self.db
-            .execute("INSERT OR IGNORE INTO settled_turns VALUES (?, ?)", (space, agent))
+            .execute(
+                "INSERT OR IGNORE INTO settled_turns VALUES (?, ?)",
+                (space, agent),
+            )
             .map(drop)
     }
 }

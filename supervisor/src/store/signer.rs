@@ -22,8 +22,12 @@ pub(super) fn make_key(folder: &Path) -> io::Result<()> {
     }
     let mut seed = [0; 32];
     rustix::rand::getrandom(&mut seed, rustix::rand::GetRandomFlags::empty())?;
-    let mut file =
-        File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
+    let mut file = File::options()
+        .write(true)
+        .create(true)
+        .truncate(true)
+        .mode(0o600)
+        .open(&draft)?;
     file.write_all(&seed).and_then(|()| file.sync_all())?;
     std::fs::rename(draft, path)
 }
@@ -31,16 +35,27 @@ pub(super) fn make_key(folder: &Path) -> io::Result<()> {
 impl Store {
     pub(super) fn signing_key(&self) -> Result<SigningKey> {
         let seed = std::fs::read(self.folder.join(KEY_FILE)).context("reading signing.key")?;
-        Ok(SigningKey::from_bytes(seed.as_slice().try_into().context("signing.key is damaged")?))
+        Ok(SigningKey::from_bytes(
+            seed.as_slice()
+                .try_into()
+                .context("signing.key is damaged")?,
+        ))
     }
 
     /// A base says that all before it may be missing, so a head's signature must not serve as one.
     fn statement(&self, head: &Head, is_base: bool) -> String {
-        format!("pinfold {} {} {head}", if is_base { "base" } else { "head" }, self.trail)
+        format!(
+            "pinfold {} {} {head}",
+            if is_base { "base" } else { "head" },
+            self.trail
+        )
     }
 
     pub(super) fn sign(&self, head: &Head, is_base: bool) -> Result<[u8; 64]> {
-        Ok(self.signing_key()?.sign(self.statement(head, is_base).as_bytes()).to_bytes())
+        Ok(self
+            .signing_key()?
+            .sign(self.statement(head, is_base).as_bytes())
+            .to_bytes())
     }
 
     pub(super) fn is_signed(
@@ -51,7 +66,8 @@ impl Store {
         signature: &[u8],
     ) -> bool {
         Signature::from_slice(signature).is_ok_and(|signature| {
-            key.verify_strict(self.statement(head, is_base).as_bytes(), &signature).is_ok()
+            key.verify_strict(self.statement(head, is_base).as_bytes(), &signature)
+                .is_ok()
         })
     }
 
@@ -75,7 +91,12 @@ impl Store {
     pub(super) fn head_to_sign(&self) -> Result<Option<Head>> {
         let mut head = self.kept_head().unwrap_or_default();
         if let Some((base, signature)) = self.read(base)?.filter(|(base, _)| base.seq >= head.seq) {
-            if !self.is_signed(&self.signing_key()?.verifying_key(), &base, true, &signature) {
+            if !self.is_signed(
+                &self.signing_key()?.verifying_key(),
+                &base,
+                true,
+                &signature,
+            ) {
                 return Ok(None);
             }
             head = base;
@@ -90,8 +111,10 @@ impl Store {
                 )?;
                 let mut events = events.query((head.seq, through))?;
                 while let Some(row) = events.next()?.and_then(|row| Row::read(row).ok()) {
-                    head =
-                        Head { seq: row.seq, hash: row.chain(&self.trail, &head.hash, &mut line) };
+                    head = Head {
+                        seq: row.seq,
+                        hash: row.chain(&self.trail, &head.hash, &mut line),
+                    };
                 }
                 Ok(())
             })?;

@@ -32,7 +32,11 @@ pub struct Definition {
 
 impl StoredSpace {
     fn read(row: &rusqlite::Row) -> rusqlite::Result<Self> {
-        Ok(Self { id: row.get(0)?, name: row.get(1)?, definition: json_column(row, 2)? })
+        Ok(Self {
+            id: row.get(0)?,
+            name: row.get(1)?,
+            definition: json_column(row, 2)?,
+        })
     }
 
     pub fn subject(&self) -> Subject {
@@ -56,9 +60,12 @@ impl Change<'_> {
         actor: u32,
         before: Option<SpaceTerms>,
     ) -> rusqlite::Result<()> {
-        let Definition { worktree, terms, .. } = &space.definition;
+        let Definition {
+            worktree, terms, ..
+        } = &space.definition;
         let detail = json!({ "action": action, "actor": actor, "worktree": worktree, "terms": terms, "before": before });
-        self.record(&Event::new(EventKind::Space, &space.subject(), &detail)).map(drop)
+        self.record(&Event::new(EventKind::Space, &space.subject(), &detail))
+            .map(drop)
     }
 
     /// Changes a space's terms as they are now stored, and records who did it.
@@ -79,7 +86,10 @@ impl Change<'_> {
         if space.definition.terms.mode != before.mode {
             self.leave_mode(id)?;
         }
-        self.db.execute("UPDATE spaces SET definition = ? WHERE id = ?", (space.json(), id))?;
+        self.db.execute(
+            "UPDATE spaces SET definition = ? WHERE id = ?",
+            (space.json(), id),
+        )?;
         self.record_space(&space, action, actor, Some(before))?;
         Ok(space)
     }
@@ -89,7 +99,9 @@ impl Store {
     pub(crate) fn space(&self, owner: u32, name: &str) -> Result<StoredSpace, Error> {
         let select = "SELECT id, name, definition FROM spaces WHERE owner = ? AND name = ?";
         if let Some(space) = self.read(|db| {
-            db.prepare_cached(select)?.query_row((owner, name), StoredSpace::read).optional()
+            db.prepare_cached(select)?
+                .query_row((owner, name), StoredSpace::read)
+                .optional()
         })? {
             return Ok(space);
         }
@@ -103,13 +115,21 @@ impl Store {
 
     pub(crate) fn space_by_id(&self, id: i64) -> Result<StoredSpace, Error> {
         let select = "SELECT id, name, definition FROM spaces WHERE id = ?";
-        self.read(|db| db.prepare_cached(select)?.query_row([id], StoredSpace::read).optional())?
-            .ok_or_else(|| Code::NOT_FOUND.because("the space was deleted"))
+        self.read(|db| {
+            db.prepare_cached(select)?
+                .query_row([id], StoredSpace::read)
+                .optional()
+        })?
+        .ok_or_else(|| Code::NOT_FOUND.because("the space was deleted"))
     }
 
     pub(crate) fn spaces(&self, owner: Option<u32>) -> Result<Vec<StoredSpace>, Error> {
         let select = "SELECT id, name, definition FROM spaces WHERE ?1 IS NULL OR owner = ?1 ORDER BY owner, name";
-        self.read(|db| db.prepare(select)?.query_map([owner], StoredSpace::read)?.collect())
+        self.read(|db| {
+            db.prepare(select)?
+                .query_map([owner], StoredSpace::read)?
+                .collect()
+        })
     }
 
     pub(crate) fn create_space(
@@ -119,7 +139,11 @@ impl Store {
         most: usize,
     ) -> Result<StoredSpace, Error> {
         let owner = definition.owner.uid;
-        let mut space = StoredSpace { id: 0, name: name.into(), definition };
+        let mut space = StoredSpace {
+            id: 0,
+            name: name.into(),
+            definition,
+        };
         self.attempt(|change| {
             let held: i64 = change.db.query_row(
                 "SELECT count(*) FROM spaces WHERE owner = ?",
@@ -146,9 +170,13 @@ impl Store {
 
     pub(crate) fn delete_space(&self, space: &StoredSpace, actor: u32) -> Result<(), Error> {
         self.write(|change| {
-            change.db.execute("DELETE FROM spaces WHERE id = ?", [space.id])?;
+            change
+                .db
+                .execute("DELETE FROM spaces WHERE id = ?", [space.id])?;
             for table in ["made", "approvals", "findings", "settled_turns"] {
-                change.db.execute(&format!("DELETE FROM {table} WHERE space = ?"), [space.id])?;
+                change
+                    .db
+                    .execute(&format!("DELETE FROM {table} WHERE space = ?"), [space.id])?;
             }
             change.record_space(space, "delete", actor, None)
         })
@@ -156,7 +184,11 @@ impl Store {
 
     pub(crate) fn made(&self, space: i64) -> Result<HashSet<FileId>, Error> {
         let id = |row: &rusqlite::Row| {
-            Ok((row.get::<_, i64>(0)? as u64, row.get::<_, i64>(1)? as u64, row.get(2)?))
+            Ok((
+                row.get::<_, i64>(0)? as u64,
+                row.get::<_, i64>(1)? as u64,
+                row.get(2)?,
+            ))
         };
         self.read(|db| {
             db.prepare("SELECT device, inode, born FROM made WHERE space = ?")?
@@ -172,8 +204,9 @@ impl Store {
         changes: impl Iterator<Item = (FileId, bool)>,
     ) -> Result<(), Error> {
         self.write(|change| {
-            let mut add =
-                change.db.prepare_cached("INSERT OR IGNORE INTO made VALUES (?, ?, ?, ?)")?;
+            let mut add = change
+                .db
+                .prepare_cached("INSERT OR IGNORE INTO made VALUES (?, ?, ?, ?)")?;
             let mut remove = change.db.prepare_cached(
                 "DELETE FROM made WHERE (space, device, inode, born) = (?, ?, ?, ?)",
             )?;

@@ -45,8 +45,15 @@ impl Store {
         self.unsynced.store(false, Relaxed);
         // SQLite takes no lock on this file, so closing it here releases none.
         let log = File::open(self.folder.join("pinfold.db-wal"))?;
-        log.sync_data().inspect_err(|_| self.unsynced.store(true, Relaxed))?;
-        if log.metadata()?.len() > if lifetime == Lifetime::Daemon { 32 << 20 } else { 256 << 10 } {
+        log.sync_data()
+            .inspect_err(|_| self.unsynced.store(true, Relaxed))?;
+        if log.metadata()?.len()
+            > if lifetime == Lifetime::Daemon {
+                32 << 20
+            } else {
+                256 << 10
+            }
+        {
             if lifetime == Lifetime::Daemon {
                 // Most of the copying, while runs go on.
                 connect(&self.folder)?.execute_batch("PRAGMA wal_checkpoint(PASSIVE)")?;
@@ -65,7 +72,8 @@ impl Store {
         loop {
             let (block, last) = self.read(|db| {
                 Ok((
-                    db.prepare_cached(next)?.query_row([], |row| row.get::<_, i64>(0))?,
+                    db.prepare_cached(next)?
+                        .query_row([], |row| row.get::<_, i64>(0))?,
                     event::head(db)?.seq,
                 ))
             })?;
@@ -99,7 +107,8 @@ impl Store {
             "INSERT OR IGNORE INTO checkpoints SELECT seq, 0, ?2, ?3 FROM events WHERE seq = ?1";
         self.write(|change| change.db.execute(insert, values))?;
         self.sync(lifetime)?;
-        self.unsigned.store(self.read(event::head)? != head, Relaxed);
+        self.unsigned
+            .store(self.read(event::head)? != head, Relaxed);
         // Only once the database is on the disk, or a power cut would look like a cut tail.
         self.keep_head(&head)?;
         Ok(Some(head.to_string()))
@@ -115,22 +124,35 @@ impl Store {
                 "not pruning a trail that fails `pinfold audit verify`"
             );
             let signature = self.sign(&base, true)?;
-            let own = Subject { uid: rustix::process::getuid().as_raw(), ..Subject::default() };
+            let own = Subject {
+                uid: rustix::process::getuid().as_raw(),
+                ..Subject::default()
+            };
             self.write(|change| {
                 change.record(&Event::new(
                     EventKind::Pruned,
                     &own,
                     &serde_json::json!({ "through": base.seq, "events": count }),
                 ))?;
-                change.db.execute("DELETE FROM events WHERE seq <= ?", [base.seq])?;
-                change.db.execute("DELETE FROM checkpoints WHERE seq <= ?", [base.seq])?;
+                change
+                    .db
+                    .execute("DELETE FROM events WHERE seq <= ?", [base.seq])?;
+                change
+                    .db
+                    .execute("DELETE FROM checkpoints WHERE seq <= ?", [base.seq])?;
                 change.db.execute(
                     "INSERT INTO checkpoints VALUES (?, 1, ?, ?)",
                     (base.seq, base.hash, signature),
                 )?;
                 let block = (base.seq + 1) / BLOCK;
-                change.db.execute("DELETE FROM slices WHERE block < ?", [block])?;
-                if change.db.execute("DELETE FROM slices WHERE block = ?", [block])? > 0 {
+                change
+                    .db
+                    .execute("DELETE FROM slices WHERE block < ?", [block])?;
+                if change
+                    .db
+                    .execute("DELETE FROM slices WHERE block = ?", [block])?
+                    > 0
+                {
                     slice(change.db, block)?;
                 }
                 Ok(())
@@ -141,14 +163,19 @@ impl Store {
 }
 
 fn slice(db: &Connection, block: i64) -> rusqlite::Result<usize> {
-    db.execute(&format!("INSERT OR IGNORE INTO slices {SLICES_OF_BLOCK}"), [block])
+    db.execute(
+        &format!("INSERT OR IGNORE INTO slices {SLICES_OF_BLOCK}"),
+        [block],
+    )
 }
 
 /// The end of the run of old events at the start of the trail, and its length.
 fn prunable(db: &Connection, cutoff: i64) -> rusqlite::Result<Option<(Head, i64)>> {
-    let first = db.query_row("SELECT seq, time FROM events ORDER BY seq LIMIT 1", [], |row| {
-        Ok((row.get::<_, i64>(0)?, row.get::<_, i64>(1)?))
-    });
+    let first = db.query_row(
+        "SELECT seq, time FROM events ORDER BY seq LIMIT 1",
+        [],
+        |row| Ok((row.get::<_, i64>(0)?, row.get::<_, i64>(1)?)),
+    );
     let Some((first, _)) = first.optional()?.filter(|(_, time)| *time < cutoff) else {
         return Ok(None);
     };

@@ -24,7 +24,10 @@ struct Walk<'a> {
 }
 
 fn fault(event: i64, reason: impl Into<String>) -> Result<Option<Fault>> {
-    Ok(Some(Fault { event, reason: reason.into() }))
+    Ok(Some(Fault {
+        event,
+        reason: reason.into(),
+    }))
 }
 
 impl Store {
@@ -47,11 +50,19 @@ impl Store {
             (saved.transpose()?, "the saved head"),
             (self.kept_head(), "the head kept beside the database"),
         ];
-        let witnesses =
-            witnesses.into_iter().filter_map(|(head, name)| Some((head?, name))).collect();
+        let witnesses = witnesses
+            .into_iter()
+            .filter_map(|(head, name)| Some((head?, name)))
+            .collect();
         let reader = self.reader(None)?;
-        let mut walk =
-            Walk { reader: &reader, key, witnesses, head: Head::default(), events: 0, signed: 0 };
+        let mut walk = Walk {
+            reader: &reader,
+            key,
+            witnesses,
+            head: Head::default(),
+            events: 0,
+            signed: 0,
+        };
         let fault = match walk.up_to(i64::MAX, progress).map_err(failed)? {
             None => reader.check_slices().map_err(failed)?,
             found => found,
@@ -69,17 +80,30 @@ impl Store {
 impl Reader<'_> {
     pub(super) fn is_sound_up_to(&self, last: i64) -> Result<bool> {
         let key = self.store.signing_key()?.verifying_key();
-        let witnesses = self.store.kept_head().map(|head| (head, "")).into_iter().collect();
-        Ok(Walk { reader: self, key, witnesses, head: Head::default(), events: 0, signed: 0 }
-            .up_to(last, |_| {})?
-            .is_none())
+        let witnesses = self
+            .store
+            .kept_head()
+            .map(|head| (head, ""))
+            .into_iter()
+            .collect();
+        Ok(Walk {
+            reader: self,
+            key,
+            witnesses,
+            head: Head::default(),
+            events: 0,
+            signed: 0,
+        }
+        .up_to(last, |_| {})?
+        .is_none())
     }
 
     /// A false slice would hide events from searches.
     fn check_slices(&self) -> Result<Option<Fault>> {
         let range = "SELECT coalesce((SELECT min(seq) FROM events), 0) / 2048, coalesce((SELECT max(block) FROM slices), -1)";
-        let (first, last): (i64, i64) =
-            self.db.query_row(range, [], |row| Ok((row.get(0)?, row.get(1)?)))?;
+        let (first, last): (i64, i64) = self
+            .db
+            .query_row(range, [], |row| Ok((row.get(0)?, row.get(1)?)))?;
         if (last + 1).saturating_mul(BLOCK) > self.last {
             return if last < 0 {
                 Ok(None)
@@ -121,7 +145,9 @@ impl Walk<'_> {
         let mut events = events.query([last])?;
         while let Some(row) = events.next()? {
             let seq = self.head.seq + 1;
-            let Ok(row) = Row::read(row) else { return fault(seq, "it was changed") };
+            let Ok(row) = Row::read(row) else {
+                return fault(seq, "it was changed");
+            };
             if row.seq != seq {
                 return if row.seq < seq {
                     fault(row.seq, "it was put before the chain's start")
@@ -129,7 +155,10 @@ impl Walk<'_> {
                     fault(seq, "it is missing")
                 };
             }
-            let head = Head { seq, hash: row.chain(&store.trail, &self.head.hash, &mut line) };
+            let head = Head {
+                seq,
+                hash: row.chain(&store.trail, &self.head.hash, &mut line),
+            };
             if head.hash != row.hash {
                 return fault(seq, "it was changed");
             }
@@ -153,8 +182,10 @@ impl Walk<'_> {
                 (self.signed, newest, next) =
                     (seq, Some((signed, signature)), heads.next().transpose()?);
             }
-            if let Some((_, name)) =
-                self.witnesses.iter().find(|(witness, _)| witness.seq == seq && *witness != head)
+            if let Some((_, name)) = self
+                .witnesses
+                .iter()
+                .find(|(witness, _)| witness.seq == seq && *witness != head)
             {
                 return fault(
                     seq,
@@ -163,7 +194,10 @@ impl Walk<'_> {
             }
             (self.head, self.events) = (head, self.events + 1);
             if self.events % 50_000 == 0 {
-                progress(Checked { done: self.events, total: self.reader.last - first });
+                progress(Checked {
+                    done: self.events,
+                    total: self.reader.last - first,
+                });
             }
         }
 
@@ -178,10 +212,14 @@ impl Walk<'_> {
             .map(|(head, _)| (head, "a checkpoint"))
             .into_iter()
             .chain(self.witnesses.iter().cloned());
-        match beyond.into_iter().find(|(head, _)| head.seq > end && head.seq <= last) {
-            Some((head, name)) => {
-                fault(end + 1, format!("the tail was cut: {name} is at event {}", head.seq))
-            }
+        match beyond
+            .into_iter()
+            .find(|(head, _)| head.seq > end && head.seq <= last)
+        {
+            Some((head, name)) => fault(
+                end + 1,
+                format!("the tail was cut: {name} is at event {}", head.seq),
+            ),
             None => Ok(None),
         }
     }

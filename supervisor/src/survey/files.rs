@@ -54,7 +54,11 @@ fn stamp(path: impl rustix::path::Arg) -> Result<Stamp, Errno> {
         StatxFlags::BASIC_STATS | StatxFlags::BTIME,
     )?;
     let changed = Duration::new(stat.stx_ctime.tv_sec.max(0) as u64, stat.stx_ctime.tv_nsec);
-    Ok(Stamp { id: file_id(&stat), mode: stat.stx_mode, changed })
+    Ok(Stamp {
+        id: file_id(&stat),
+        mode: stat.stx_mode,
+        changed,
+    })
 }
 
 impl Witness {
@@ -100,13 +104,17 @@ impl RealFiles {
 
     pub fn witnesses(self, began: Duration) -> Vec<Witness> {
         let (seen, relied_on) = (self.seen.into_inner(), self.relied_on.into_inner());
-        let present =
-            || seen.iter().filter_map(|(path, (_, stamp))| Some((Path::new(path), (*stamp)?)));
+        let present = || {
+            seen.iter()
+                .filter_map(|(path, (_, stamp))| Some((Path::new(path), (*stamp)?)))
+        };
         let on_the_way: BTreeSet<&Path> = present().filter_map(|(path, _)| path.parent()).collect();
         let witness = |(path, stamp): (&Path, Stamp)| {
             let whole = relied_on.contains(path);
             let vouched_for = on_the_way.contains(path)
-                || path.parent().is_some_and(|parent| relied_on.contains(parent));
+                || path
+                    .parent()
+                    .is_some_and(|parent| relied_on.contains(parent));
             let settled = !whole || stamp.changed + CLOCK_GRAIN < began;
             let path = CString::new(path.as_os_str().as_bytes()).ok()?;
             (whole || !vouched_for).then_some(Witness {
@@ -134,7 +142,9 @@ impl Files for RealFiles {
             Ok(FileType::Symlink) => std::fs::read_link(path).map_or(Entry::Denied, Entry::Link),
             Ok(_) => Entry::File,
         };
-        self.seen.borrow_mut().insert(path.into(), (entry.clone(), found.ok()));
+        self.seen
+            .borrow_mut()
+            .insert(path.into(), (entry.clone(), found.ok()));
         if let (Err(_), Some(parent)) = (found, path.parent()) {
             self.rely_on(parent);
         }
@@ -142,14 +152,21 @@ impl Files for RealFiles {
     }
 
     fn list(&self, folder: &Path, most: usize) -> Option<Vec<OsString>> {
-        let names = self.entries(folder)?.take(most).map(|entry| Some(entry.ok()?.file_name()));
+        let names = self
+            .entries(folder)?
+            .take(most)
+            .map(|entry| Some(entry.ok()?.file_name()));
         let mut names: Vec<OsString> = names.collect::<Option<_>>()?;
         names.sort();
         Some(names)
     }
 
     fn links(&self, folder: &Path) -> Vec<OsString> {
-        let entries = self.entries(folder).into_iter().flatten().map_while(Result::ok);
+        let entries = self
+            .entries(folder)
+            .into_iter()
+            .flatten()
+            .map_while(Result::ok);
         let links = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_symlink()));
         let mut names: Vec<OsString> = links.map(|link| link.file_name()).collect();
         names.sort();
@@ -165,7 +182,9 @@ impl Files for RealFiles {
             .open(file)
             .ok()?;
         let mut bytes = Vec::new();
-        file.take(LONGEST_READ as u64).read_to_end(&mut bytes).ok()?;
+        file.take(LONGEST_READ as u64)
+            .read_to_end(&mut bytes)
+            .ok()?;
         Some(bytes)
     }
 }

@@ -66,7 +66,11 @@ struct Known {
 impl Kept {
     fn still_good(&mut self, question: &Question) -> Option<Arc<Survey>> {
         let known = self.by_question.get_mut(question)?;
-        let spell = self.quiet.as_mut().filter(|_| known.is_watched).map(Quiet::spell);
+        let spell = self
+            .quiet
+            .as_mut()
+            .filter(|_| known.is_watched)
+            .map(Quiet::spell);
         let holds = (spell.is_some() && spell == known.held_in)
             || known.survey.witnesses.iter().all(Witness::holds);
         known.held_in = spell.filter(|_| holds);
@@ -77,11 +81,24 @@ impl Kept {
         if self.by_question.len() >= MOST_KEPT || self.quiet.as_ref().is_some_and(Quiet::is_full) {
             self.by_question.clear();
             // Closing it waits on the kernel.
-            _ = self.quiet.take().map(|old| tokio::task::spawn_blocking(|| drop(old)));
+            _ = self
+                .quiet
+                .take()
+                .map(|old| tokio::task::spawn_blocking(|| drop(old)));
         }
         self.quiet = self.quiet.take().or_else(|| Quiet::new().ok());
-        let is_watched = self.quiet.as_mut().is_some_and(|quiet| quiet.watch(&survey.witnesses));
-        self.by_question.insert(question, Known { survey, is_watched, held_in: None });
+        let is_watched = self
+            .quiet
+            .as_mut()
+            .is_some_and(|quiet| quiet.watch(&survey.witnesses));
+        self.by_question.insert(
+            question,
+            Known {
+                survey,
+                is_watched,
+                held_in: None,
+            },
+        );
     }
 }
 
@@ -114,7 +131,9 @@ impl Survey {
     /// A new survey under the same policy, if the host has changed.
     pub fn again(&self) -> Result<Option<Self>, Error> {
         let is_due = !self.witnesses.iter().all(Witness::holds);
-        is_due.then(|| Self::take(&self.question, &self.settings)).transpose()
+        is_due
+            .then(|| Self::take(&self.question, &self.settings))
+            .transpose()
     }
 
     fn take(question: &Question, settings: &Arc<Settings>) -> Result<Self, Error> {
@@ -129,15 +148,24 @@ impl Survey {
         };
         let surveyed = accounts::as_user(&question.host.user, || {
             let first = look()?;
-            if make_state_folders(&first.0)? { look() } else { Ok(first) }
+            if make_state_folders(&first.0)? {
+                look()
+            } else {
+                Ok(first)
+            }
         })?;
         let (posture, files) = surveyed.map_err(|error| Code::CANNOT_CONFINE.because(error))?;
 
         // A mount and a Landlock rule hold on to the file, whatever has its name later.
-        let bound =
-            posture.mounts.iter().filter(|mount| mount.kind.shows_host()).map(|mount| &mount.path);
-        let anchors: Vec<_> =
-            bound.chain(&posture.landlock.sockets).map(|path| files.id_of(path)).collect();
+        let bound = posture
+            .mounts
+            .iter()
+            .filter(|mount| mount.kind.shows_host())
+            .map(|mount| &mount.path);
+        let anchors: Vec<_> = bound
+            .chain(&posture.landlock.sockets)
+            .map(|path| files.id_of(path))
+            .collect();
         let (json, digest) = posture.seal();
         let cell_key = format!("{} {anchors:?}", posture.cell_digest());
         Ok(Self {
@@ -155,8 +183,13 @@ impl Survey {
 /// Says whether any was missing.
 fn make_state_folders(posture: &Posture) -> anyhow::Result<bool> {
     let is_missing = |mount: &&Mount| mount.kind == MountKind::State && !mount.path.exists();
-    posture.mounts.iter().filter(is_missing).try_fold(false, |_, Mount { path, .. }| {
-        let made = DirBuilder::new().recursive(true).mode(0o700).create(path);
-        made.map(|()| true).with_context(|| format!("cannot make the preset's state folder {path}"))
-    })
+    posture
+        .mounts
+        .iter()
+        .filter(is_missing)
+        .try_fold(false, |_, Mount { path, .. }| {
+            let made = DirBuilder::new().recursive(true).mode(0o700).create(path);
+            made.map(|()| true)
+                .with_context(|| format!("cannot make the preset's state folder {path}"))
+        })
 }

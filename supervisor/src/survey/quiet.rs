@@ -16,8 +16,15 @@ use super::files::Witness;
 const MOST_WATCHES: i32 = 4096;
 
 /// ext4, XFS, Btrfs, F2FS, ZFS, tmpfs and overlays. Others can change with no word from this kernel.
-const LOCAL: [u32; 7] =
-    [0xef53, 0x5846_5342, 0x9123_683e, 0xf2f5_2010, 0x2fc1_2fc1, 0x0102_1994, 0x794c_7630];
+const LOCAL: [u32; 7] = [
+    0xef53,
+    0x5846_5342,
+    0x9123_683e,
+    0xf2f5_2010,
+    0x2fc1_2fc1,
+    0x0102_1994,
+    0x794c_7630,
+];
 
 pub struct Quiet {
     events: OwnedFd,

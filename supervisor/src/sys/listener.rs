@@ -27,14 +27,24 @@ pub enum Answer {
     Descriptor { fd: OwnedFd, close_on_exec: bool },
 }
 
-const NATIVE: u32 = if cfg!(target_arch = "x86_64") { 0xc000_003e } else { 0xc000_00b7 };
+const NATIVE: u32 = if cfg!(target_arch = "x86_64") {
+    0xc000_003e
+} else {
+    0xc000_00b7
+};
 
 impl Listener {
     pub fn new(fd: OwnedFd) -> Self {
         const SYNC_WAKE_UP: libc::c_ulong = 1;
         // Hands the CPU straight over, which makes a trap five times cheaper. Before Linux 6.6 it fails.
         // SAFETY: this request takes its argument by value.
-        unsafe { libc::ioctl(fd.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SET_FLAGS, SYNC_WAKE_UP) };
+        unsafe {
+            libc::ioctl(
+                fd.as_raw_fd(),
+                libc::SECCOMP_IOCTL_NOTIF_SET_FLAGS,
+                SYNC_WAKE_UP,
+            )
+        };
         Self(fd)
     }
 
@@ -49,8 +59,18 @@ impl Listener {
 
     /// `None` if the call was interrupted before it could be taken.
     pub fn receive(&self) -> io::Result<Option<Trapped>> {
-        let data = libc::seccomp_data { nr: 0, arch: 0, instruction_pointer: 0, args: [0; 6] };
-        let mut call = libc::seccomp_notif { id: 0, pid: 0, flags: 0, data };
+        let data = libc::seccomp_data {
+            nr: 0,
+            arch: 0,
+            instruction_pointer: 0,
+            args: [0; 6],
+        };
+        let mut call = libc::seccomp_notif {
+            id: 0,
+            pid: 0,
+            flags: 0,
+            data,
+        };
         // SAFETY: the request fills a `seccomp_notif`.
         match unsafe { self.request(libc::SECCOMP_IOCTL_NOTIF_RECV, &mut call) } {
             Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::EINTR)) => {
@@ -59,7 +79,12 @@ impl Listener {
             received => received?,
         }
         let number = (call.data.arch == NATIVE).then_some(call.data.nr.into());
-        Ok(Some(Trapped { id: call.id, thread: call.pid as i32, number, args: call.data.args }))
+        Ok(Some(Trapped {
+            id: call.id,
+            thread: call.pid as i32,
+            number,
+            args: call.data.args,
+        }))
     }
 
     /// Whether the call still waits, so that what was read under its thread's id was that thread's.
@@ -79,7 +104,11 @@ impl Listener {
                     flags: libc::SECCOMP_ADDFD_FLAG_SEND as u32,
                     srcfd: fd.as_raw_fd() as u32,
                     newfd: 0,
-                    newfd_flags: if close_on_exec { libc::O_CLOEXEC as u32 } else { 0 },
+                    newfd_flags: if close_on_exec {
+                        libc::O_CLOEXEC as u32
+                    } else {
+                        0
+                    },
                 };
                 // SAFETY: the request reads a `seccomp_notif_addfd`.
                 match unsafe { self.request(libc::SECCOMP_IOCTL_NOTIF_ADDFD, &mut add) } {
@@ -88,7 +117,12 @@ impl Listener {
                 }
             }
         };
-        let mut response = libc::seccomp_notif_resp { id: call.id, val: 0, error: -error, flags };
+        let mut response = libc::seccomp_notif_resp {
+            id: call.id,
+            val: 0,
+            error: -error,
+            flags,
+        };
         // SAFETY: the request reads a `seccomp_notif_resp`.
         _ = unsafe { self.request(libc::SECCOMP_IOCTL_NOTIF_SEND, &mut response) };
     }

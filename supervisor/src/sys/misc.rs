@@ -56,15 +56,22 @@ pub fn bind_raw(socket: impl AsFd, address: &[u8]) -> Result<(), Errno> {
 fn with_address(call: AddressCall, socket: impl AsFd, address: &[u8]) -> Result<(), Errno> {
     // SAFETY: for both calls the kernel copies `address.len()` bytes, and needs no alignment for that.
     let done = checked(unsafe {
-        call(socket.as_fd().as_raw_fd(), address.as_ptr().cast(), address.len() as _)
+        call(
+            socket.as_fd().as_raw_fd(),
+            address.as_ptr().cast(),
+            address.len() as _,
+        )
     });
-    done.map(drop).map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::IO))
+    done.map(drop)
+        .map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::IO))
 }
 
 /// The socket that systemd opened for this process, once.
 pub fn activated_socket() -> io::Result<Option<UnixListener>> {
     static TAKEN: AtomicBool = AtomicBool::new(false);
-    let fd = sd_notify::listen_fds()?.next().filter(|_| !TAKEN.swap(true, Ordering::Relaxed));
+    let fd = sd_notify::listen_fds()?
+        .next()
+        .filter(|_| !TAKEN.swap(true, Ordering::Relaxed));
     // SAFETY: systemd passed this descriptor to this very process, and nothing else claims it.
     Ok(fd.map(|fd| unsafe { UnixListener::from_raw_fd(fd) }))
 }
@@ -80,9 +87,11 @@ pub fn use_built_in_name_services() {
                 services: *const libc::c_char,
             ) -> libc::c_int;
         }
-        for (database, services) in
-            [(c"passwd", c"files"), (c"group", c"files"), (c"hosts", c"files dns")]
-        {
+        for (database, services) in [
+            (c"passwd", c"files"),
+            (c"group", c"files"),
+            (c"hosts", c"files dns"),
+        ] {
             // SAFETY: both strings are static, and this runs before any lookup.
             unsafe { __nss_configure_lookup(database.as_ptr(), services.as_ptr()) };
         }

@@ -36,15 +36,21 @@ impl Warden {
             LOCKS.iter().any(|lock| name == *lock) || self.posture.included.iter().any(is_of);
         let file = is_lock.then(|| path.with_extension(""))?;
         let rule = self.rule_for(&file, Change::Write)?;
-        self.rule_for(path, Change::Write).is_none().then_some((file, rule))
+        self.rule_for(path, Change::Write)
+            .is_none()
+            .then_some((file, rule))
     }
 
     fn is_own_lock(&self, place: &Place) -> bool {
-        place.found.is_some_and(|found| self.locks.get(&place.path) == Some(&found.id))
+        place
+            .found
+            .is_some_and(|found| self.locks.get(&place.path) == Some(&found.id))
     }
 
     pub(super) fn foreign_lock(&self, place: &Place) -> Option<Rule> {
-        self.locked_by(&place.path).filter(|_| !self.is_own_lock(place)).map(|(_, rule)| rule)
+        self.locked_by(&place.path)
+            .filter(|_| !self.is_own_lock(place))
+            .map(|(_, rule)| rule)
     }
 
     /// Answers an exclusive creation of a lock.
@@ -62,7 +68,9 @@ impl Warden {
 
     /// Answers the rename of a tool's lock onto a file that has the same content, by removing the lock.
     pub(super) fn commit_unchanged(&self, tool: &Tool, lock: &Place, to: At) -> Option<Answer> {
-        let (file, _) = self.locked_by(&lock.path).filter(|_| self.is_own_lock(lock))?;
+        let (file, _) = self
+            .locked_by(&lock.path)
+            .filter(|_| self.is_own_lock(lock))?;
         let to = tool.place(to, false).ok().filter(|to| to.path == file)?;
         (lock.content(LONGEST_READ)? == to.content(LONGEST_READ)?).then_some(())?;
         let removed: Result<(), Errno> = self

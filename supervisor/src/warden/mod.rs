@@ -93,8 +93,18 @@ pub fn charge(
     });
     let (sender, jobs) = mpsc::channel();
     Ok((
-        Handle { jobs: sender, shared: shared.clone() },
-        Charge { posture, ledger, gateway, made, jobs, shared },
+        Handle {
+            jobs: sender,
+            shared: shared.clone(),
+        },
+        Charge {
+            posture,
+            ledger,
+            gateway,
+            made,
+            jobs,
+            shared,
+        },
     ))
 }
 
@@ -160,13 +170,26 @@ impl Warden {
         listener: OwnedFd,
         pins: Pins,
     ) -> Result<Self> {
-        let Charge { posture, ledger, gateway, made, jobs, shared } = charge;
+        let Charge {
+            posture,
+            ledger,
+            gateway,
+            made,
+            jobs,
+            shared,
+        } = charge;
         let (host_proc, host_root) = (open_exact("/proc")?, open_exact("/")?);
         let mount_table = File::open(format!("/proc/{}/mountinfo", pid.as_raw_nonzero()))?;
         let is_isolated = posture.network != Network::Host;
-        let host_network = is_isolated.then(peers::Diagnostics::open).and_then(Result::ok);
+        let host_network = is_isolated
+            .then(peers::Diagnostics::open)
+            .and_then(Result::ok);
         unshare(CloneFlags::CLONE_FS)?;
-        let network = if is_isolated { CloneFlags::CLONE_NEWNET } else { CloneFlags::empty() };
+        let network = if is_isolated {
+            CloneFlags::CLONE_NEWNET
+        } else {
+            CloneFlags::empty()
+        };
         setns(&shim, CloneFlags::CLONE_NEWNS | network)?;
         rustix::process::fchdir(&host_proc)?;
         accounts::assume(&posture.user, CapabilitySet::SYS_PTRACE)?;
@@ -257,7 +280,9 @@ impl Warden {
                     self.restore_guards().and_then(|()| self.release_strays())
                 }
             };
-            self.shared.unsettled.store(self.sentry.is_unsettled(), SeqCst);
+            self.shared
+                .unsettled
+                .store(self.sentry.is_unsettled(), SeqCst);
             _ = reply.send(done);
         }
         Ok(())
@@ -267,27 +292,32 @@ impl Warden {
     fn judge(&mut self, call: &Trapped) -> Result<Option<Answer>> {
         let tool = Tool::new(self.host_proc.clone(), call);
         self.review_claims(Some(call.thread));
-        let row = call
-            .number
-            .and_then(|number| self.table.iter().find(|row| row.matches(number, &call.args)));
+        let row = call.number.and_then(|number| {
+            self.table
+                .iter()
+                .find(|row| row.matches(number, &call.args))
+        });
         let Some((name, trap)) = row.map(|row| (row.name, row.trap)) else {
             let advice = "Only this machine's native system calls are offered. Use a 64-bit build of the program.";
             self.deny(
                 &tool,
-                self.posture.denial_with(Rule::SystemCall, "foreign ABI", tool.program(), advice),
+                self.posture
+                    .denial_with(Rule::SystemCall, "foreign ABI", tool.program(), advice),
             );
             return Ok(Some(Answer::Return(Err(Errno::NOSYS))));
         };
         let refusal = match trap {
             Trap::Spawn => {
-                self.posture.denial(EffectClass::ProcessSpawn.into(), name, tool.program())
+                self.posture
+                    .denial(EffectClass::ProcessSpawn.into(), name, tool.program())
             }
-            Trap::Hypervisor if self.posture.denies(EffectClass::EnclosureControl) => {
-                self.posture.denial(EffectClass::EnclosureControl.into(), name, "vsock")
-            }
+            Trap::Hypervisor if self.posture.denies(EffectClass::EnclosureControl) => self
+                .posture
+                .denial(EffectClass::EnclosureControl.into(), name, "vsock"),
             Trap::Hypervisor => self.posture.denial(Rule::SystemCall, name, "vsock"),
             Trap::Refuse(advice) => {
-                self.posture.denial_with(Rule::SystemCall, name, tool.program(), advice)
+                self.posture
+                    .denial_with(Rule::SystemCall, name, tool.program(), advice)
             }
             Trap::Exec(at) => {
                 self.note_program(&tool, at);

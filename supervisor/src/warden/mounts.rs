@@ -28,7 +28,10 @@ pub struct Placed {
 
 impl Placed {
     fn at(path: &Path) -> Option<Self> {
-        Some(Self { mount: open_exact(path).ok()?, path: path.into() })
+        Some(Self {
+            mount: open_exact(path).ok()?,
+            path: path.into(),
+        })
     }
 
     fn whereabouts(&self) -> Option<PathBuf> {
@@ -54,7 +57,9 @@ fn as_mounter<T>(work: impl FnOnce() -> T) -> Result<T> {
 
 impl Warden {
     pub(super) fn is_on_writable_mount(&self, path: &Path) -> bool {
-        self.posture.mount_of(path).is_some_and(|mount| mount.kind.is_writable())
+        self.posture
+            .mount_of(path)
+            .is_some_and(|mount| mount.kind.is_writable())
     }
 
     pub(super) fn restore_guards(&mut self) -> Result<()> {
@@ -66,36 +71,58 @@ impl Warden {
         let is_read_only = |guard: &&Guard| {
             guard.kind == GuardKind::ReadOnly && self.is_on_writable_mount(&guard.path)
         };
-        let mut paths: Vec<&Path> =
-            wanted.iter().filter(is_read_only).map(|guard| &*guard.path).collect();
+        let mut paths: Vec<&Path> = wanted
+            .iter()
+            .filter(is_read_only)
+            .map(|guard| &*guard.path)
+            .collect();
         paths.sort_by_key(|path| path.iter().count());
-        let earlier = std::mem::take(&mut self.placed).into_iter().filter_map(Placed::follow);
+        let earlier = std::mem::take(&mut self.placed)
+            .into_iter()
+            .filter_map(Placed::follow);
         let strays = earlier.filter(|placed| !paths.contains(&&*placed.path));
         let present = paths.iter().copied().filter_map(Placed::at);
-        self.placed = present.take(MOST_FOLLOWED).chain(strays.take(MOST_FOLLOWED)).collect();
+        self.placed = present
+            .take(MOST_FOLLOWED)
+            .chain(strays.take(MOST_FOLLOWED))
+            .collect();
         Ok(())
     }
 
     /// The mount table gives no notice of a rename.
     pub(super) fn follow_renames(&mut self) -> Result<()> {
         let has_moved = |placed: &Placed| placed.whereabouts().is_none_or(|now| now != placed.path);
-        if self.placed.iter().any(has_moved) { self.restore_guards() } else { Ok(()) }
+        if self.placed.iter().any(has_moved) {
+            self.restore_guards()
+        } else {
+            Ok(())
+        }
     }
 
     /// Takes off the guards that the posture no longer has. One that cannot come off stays.
     pub(super) fn release_strays(&mut self) -> Result<()> {
         let guards = &self.posture.guards;
-        let is_stray =
-            |placed: &mut Placed| !guards.iter().any(|guard| guard.path.starts_with(&placed.path));
-        let strays: Vec<PathBuf> =
-            self.placed.extract_if(.., is_stray).map(|placed| placed.path).collect();
+        let is_stray = |placed: &mut Placed| {
+            !guards
+                .iter()
+                .any(|guard| guard.path.starts_with(&placed.path))
+        };
+        let strays: Vec<PathBuf> = self
+            .placed
+            .extract_if(.., is_stray)
+            .map(|placed| placed.path)
+            .collect();
         for path in strays {
             if self.is_ours(&path) && as_mounter(|| take_off(&path))?.is_none() {
                 self.placed.extend(Placed::at(&path));
             }
         }
 
-        let pinned = self.posture.guards.iter().filter(|guard| guard.kind == GuardKind::Pinned);
+        let pinned = self
+            .posture
+            .guards
+            .iter()
+            .filter(|guard| guard.kind == GuardKind::Pinned);
         let wanted: HashSet<String> = pinned
             .filter_map(|guard| open_exact(&guard.path).and_then(Pins::name_of).ok())
             .collect();

@@ -15,12 +15,17 @@ use super::tool::Tool;
 use crate::sys::Answer;
 
 /// Keeps a lease, or a FIFO that was swapped in, from holding the warden.
-pub const CAREFULLY: OFlags = OFlags::NONBLOCK.union(OFlags::NOCTTY).union(OFlags::CLOEXEC);
+pub const CAREFULLY: OFlags = OFlags::NONBLOCK
+    .union(OFlags::NOCTTY)
+    .union(OFlags::CLOEXEC);
 
 impl Answer {
     pub(super) fn opened(fd: Result<OwnedFd, Errno>, flags: OFlags) -> Self {
         match fd {
-            Ok(fd) => Self::Descriptor { fd, close_on_exec: flags.contains(OFlags::CLOEXEC) },
+            Ok(fd) => Self::Descriptor {
+                fd,
+                close_on_exec: flags.contains(OFlags::CLOEXEC),
+            },
             Err(errno) => Self::Return(Err(errno)),
         }
     }
@@ -40,7 +45,11 @@ fn descriptor_named(path: &[u8]) -> Option<i32> {
     match str::from_utf8(path).ok()? {
         "/dev/stdout" => Some(1),
         "/dev/stderr" => Some(2),
-        path => path.strip_prefix("/dev/fd/").or(path.strip_prefix("/proc/self/fd/"))?.parse().ok(),
+        path => path
+            .strip_prefix("/dev/fd/")
+            .or(path.strip_prefix("/proc/self/fd/"))?
+            .parse()
+            .ok(),
     }
 }
 
@@ -72,8 +81,12 @@ impl Warden {
             return None;
         }
         self.still_waits(tool).ok()?;
-        let fd = place.open(flags.difference(OFlags::CREATE) | CAREFULLY).ok()?;
-        kind_of(&fd).is_some_and(is_plain).then(|| as_asked(fd, flags).ok())?
+        let fd = place
+            .open(flags.difference(OFlags::CREATE) | CAREFULLY)
+            .ok()?;
+        kind_of(&fd)
+            .is_some_and(is_plain)
+            .then(|| as_asked(fd, flags).ok())?
     }
 
     /// Opens a descriptor's name for writing, if the tool can write to that descriptor already.
@@ -101,6 +114,9 @@ impl Warden {
 
     /// If so, what was read under the thread's id was that thread's.
     pub(super) fn still_waits(&self, tool: &Tool) -> Result<(), Errno> {
-        self.listener.is_waiting(&tool.call).then_some(()).ok_or(Errno::SRCH)
+        self.listener
+            .is_waiting(&tool.call)
+            .then_some(())
+            .ok_or(Errno::SRCH)
     }
 }

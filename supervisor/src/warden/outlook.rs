@@ -53,12 +53,15 @@ pub(super) enum Need {
 impl Warden {
     /// The rule behind the mount that refuses a change.
     pub(super) fn rule_for(&self, path: &Path, change: Change) -> Option<Rule> {
-        self.posture.refuses(path, change).or_else(|| self.sentry.guarded(path))
+        self.posture
+            .refuses(path, change)
+            .or_else(|| self.sentry.guarded(path))
     }
 
     /// The rule that keeps a file as it is, or the file that it is the lock of.
     pub(super) fn guard_of(&self, path: &Path) -> Option<Rule> {
-        self.rule_for(path, Change::Write).or_else(|| Some(self.locked_by(path)?.1))
+        self.rule_for(path, Change::Write)
+            .or_else(|| Some(self.locked_by(path)?.1))
     }
 
     /// Blames Pinfold only for what would have worked without it.
@@ -71,12 +74,21 @@ impl Warden {
     ) -> Result<Outlook> {
         let place = match place {
             Ok(place) => place,
-            Err(Lost { errno, heading: None }) => return Ok(Outlook::Unknown(errno)),
-            Err(Lost { errno, heading: Some(path) }) => {
+            Err(Lost {
+                errno,
+                heading: None,
+            }) => return Ok(Outlook::Unknown(errno)),
+            Err(Lost {
+                errno,
+                heading: Some(path),
+            }) => {
                 if matches!(need, Need::New | Need::Any)
                     && self.posture.refuses(&path, Change::Write) == Some(Rule::HiddenPath)
                 {
-                    self.deny(tool, self.posture.denial_at(Rule::HiddenPath, operation, &path));
+                    self.deny(
+                        tool,
+                        self.posture.denial_at(Rule::HiddenPath, operation, &path),
+                    );
                 }
                 return Ok(Outlook::Fails(errno));
             }
@@ -92,9 +104,11 @@ impl Warden {
                 // The host may be about to make it, as git does a lock.
                 let is_guarded = self.is_on_writable_mount(&place.path)
                     && (is_watched || self.guard_of(&place.path).is_some());
-                return Ok(if is_guarded { Outlook::Stopped } else { Outlook::Fails }(
-                    Errno::NOENT,
-                ));
+                return Ok(if is_guarded {
+                    Outlook::Stopped
+                } else {
+                    Outlook::Fails
+                }(Errno::NOENT));
             }
             (
                 Need::Any | Need::Existing,
@@ -109,8 +123,15 @@ impl Warden {
         };
         let by_mount = self.rule_for(&place.path, change);
         let by_warden = || {
-            let kept = || self.posture.keeps(&place.path).filter(|_| need == Need::Removal);
-            self.posture.fences(&place.path).or_else(kept).or_else(|| self.foreign_lock(&place))
+            let kept = || {
+                self.posture
+                    .keeps(&place.path)
+                    .filter(|_| need == Need::Removal)
+            };
+            self.posture
+                .fences(&place.path)
+                .or_else(kept)
+                .or_else(|| self.foreign_lock(&place))
         };
         let Some(rule) = by_mount.or_else(by_warden) else {
             return Ok(Outlook::Open(place));
@@ -118,7 +139,9 @@ impl Warden {
 
         let is_masked =
             place.found.is_some_and(|stat| stat.id.0 == self.scratch) || rule == Rule::HiddenPath;
-        let is_owner = place.found.is_some_and(|stat| stat.owner == self.posture.user.uid);
+        let is_owner = place
+            .found
+            .is_some_and(|stat| stat.owner == self.posture.user.uid);
         let would_work = match need {
             Need::Metadata => is_owner || place.may_write(),
             Need::Any | Need::Existing if exists => place.may_write(),
@@ -126,14 +149,20 @@ impl Warden {
         };
         if (is_masked || would_work) && !is_incidental(tool, &place) {
             let denial = match self.foreign_lock(&place) {
-                Some(_) => self.posture.denial_with(rule, operation, place.path.display(), LOCKED),
+                Some(_) => self
+                    .posture
+                    .denial_with(rule, operation, place.path.display(), LOCKED),
                 None => self.posture.denial_at(rule, operation, &place.path),
             };
             self.deny(tool, denial);
         }
         // In a writable worktree the host may be detaching the guard in this very moment.
         let is_certain = by_mount.is_some() && !self.is_watching();
-        Ok(if is_certain { Outlook::Refused } else { Outlook::Stopped(Errno::ROFS) })
+        Ok(if is_certain {
+            Outlook::Refused
+        } else {
+            Outlook::Stopped(Errno::ROFS)
+        })
     }
 }
 

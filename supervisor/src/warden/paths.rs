@@ -41,13 +41,21 @@ pub struct Lost {
 
 impl From<Errno> for Lost {
     fn from(errno: Errno) -> Self {
-        Self { errno, heading: None }
+        Self {
+            errno,
+            heading: None,
+        }
     }
 }
 
 pub fn stat_in(folder: impl AsFd, name: &OsStr) -> Result<Found, Errno> {
     let flags = AtFlags::SYMLINK_NOFOLLOW | AtFlags::EMPTY_PATH;
-    let stat = rustix::fs::statx(folder, name, flags, StatxFlags::BASIC_STATS | StatxFlags::BTIME)?;
+    let stat = rustix::fs::statx(
+        folder,
+        name,
+        flags,
+        StatxFlags::BASIC_STATS | StatxFlags::BTIME,
+    )?;
     Ok(Found {
         id: file_id(&stat),
         mode: stat.stx_mode,
@@ -64,7 +72,11 @@ pub fn own_descriptor(fd: impl AsFd) -> String {
 fn tidy(path: &Path) -> PathBuf {
     let mut tidy = PathBuf::with_capacity(path.as_os_str().len());
     path.components().for_each(|part| {
-        if part == Component::ParentDir { _ = tidy.pop() } else { tidy.push(part) }
+        if part == Component::ParentDir {
+            _ = tidy.pop()
+        } else {
+            tidy.push(part)
+        }
     });
     tidy
 }
@@ -77,7 +89,10 @@ impl Tool {
 
     /// The path of a name that has no folder in it, and so no link to follow.
     pub fn bare_name(&self, At(folder, path): At) -> Option<PathBuf> {
-        let name = self.string(self.call.args[path]).ok().filter(|name| !name.contains(&b'/'))?;
+        let name = self
+            .string(self.call.args[path])
+            .ok()
+            .filter(|name| !name.contains(&b'/'))?;
         let folder = folder.map_or(libc::AT_FDCWD, |index| self.call.args[index] as i32);
         Some(self.folder(folder).ok()?.join(OsStr::from_bytes(&name)))
     }
@@ -109,7 +124,9 @@ impl Tool {
                 && let (Some(Component::Normal(fd)), false) =
                     (parts.next(), parts.as_path().as_os_str().is_empty())
             {
-                path = self.link(format_args!("fd/{}", fd.display()))?.join(parts.as_path());
+                path = self
+                    .link(format_args!("fd/{}", fd.display()))?
+                    .join(parts.as_path());
             }
             let place = Place::at(&path)?;
             if !follow || place.kind() != Some(FileType::Symlink) {
@@ -122,7 +139,9 @@ impl Tool {
             if place.path.starts_with("/proc") && !is_path {
                 return Err(Errno::NOENT.into());
             }
-            path = place.path.with_file_name(OsStr::from_bytes(target.as_bytes()));
+            path = place
+                .path
+                .with_file_name(OsStr::from_bytes(target.as_bytes()));
         }
         Err(Errno::LOOP.into())
     }
@@ -132,7 +151,10 @@ impl Place {
     /// The last component is not followed.
     pub fn at(path: &Path) -> Result<Self, Lost> {
         let bytes = path.as_os_str().as_bytes();
-        let end = bytes.iter().rposition(|byte| *byte != b'/').ok_or(Errno::BUSY)?;
+        let end = bytes
+            .iter()
+            .rposition(|byte| *byte != b'/')
+            .ok_or(Errno::BUSY)?;
         // A descriptor of a pipe or socket leads to no path.
         let slash = bytes[..end]
             .iter()
@@ -157,10 +179,16 @@ impl Place {
             Err(Errno::LOOP) => {
                 let folder = open(ResolveFlags::NO_MAGICLINKS)?;
                 let real = rustix::fs::readlink(own_descriptor(&folder), Vec::new())?;
-                (folder, tidy(&Path::new(OsStr::from_bytes(real.as_bytes())).join(name)))
+                (
+                    folder,
+                    tidy(&Path::new(OsStr::from_bytes(real.as_bytes())).join(name)),
+                )
             }
             Err(errno @ (Errno::NOENT | Errno::NOTDIR)) => {
-                return Err(Lost { errno, heading: Some(tidy(path)) });
+                return Err(Lost {
+                    errno,
+                    heading: Some(tidy(path)),
+                });
             }
             Err(errno) => return Err(errno.into()),
         };
@@ -168,16 +196,25 @@ impl Place {
             Err(Errno::NOENT) => None,
             found => Some(found?),
         };
-        Ok(Self { folder, name: name.into(), path, found })
+        Ok(Self {
+            folder,
+            name: name.into(),
+            path,
+            found,
+        })
     }
 
     /// Without the slashes after it.
     pub fn bare_name(&self) -> &OsStr {
-        Path::new(&self.name).components().next().map_or(&self.name, Component::as_os_str)
+        Path::new(&self.name)
+            .components()
+            .next()
+            .map_or(&self.name, Component::as_os_str)
     }
 
     pub fn kind(&self) -> Option<FileType> {
-        self.found.map(|found| FileType::from_raw_mode(found.mode.into()))
+        self.found
+            .map(|found| FileType::from_raw_mode(found.mode.into()))
     }
 
     /// Whether its own permissions would let the caller write it. They are checked before the mount's.
@@ -195,7 +232,10 @@ impl Place {
     pub fn resists_removal(&self, flags: i32) -> Option<Errno> {
         let has_entries =
             || std::fs::read_dir(&self.path).is_ok_and(|mut entries| entries.next().is_some());
-        match (self.kind()? == FileType::Directory, flags & libc::AT_REMOVEDIR != 0) {
+        match (
+            self.kind()? == FileType::Directory,
+            flags & libc::AT_REMOVEDIR != 0,
+        ) {
             (true, false) => Some(Errno::ISDIR),
             (false, true) => Some(Errno::NOTDIR),
             (true, true) if has_entries() => Some(Errno::NOTEMPTY),

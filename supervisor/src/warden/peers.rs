@@ -35,7 +35,9 @@ fn half(bytes: &[u8], at: usize) -> Option<u16> {
 fn records(mut rest: &[u8], length: fn(&[u8]) -> Option<usize>) -> impl Iterator<Item = &[u8]> {
     std::iter::from_fn(move || {
         let record = rest.get(..length(rest).filter(|length| *length >= 4)?)?;
-        rest = rest.get(record.len().next_multiple_of(4)..).unwrap_or_default();
+        rest = rest
+            .get(record.len().next_multiple_of(4)..)
+            .unwrap_or_default();
         Some(record)
     })
 }
@@ -74,14 +76,24 @@ impl Diagnostics {
         rest: &[u8],
         mut visit: impl FnMut(&[u8]),
     ) -> io::Result<()> {
-        let (length, flags) =
-            ((HEADER + 8 + rest.len()) as u32, (libc::NLM_F_REQUEST | libc::NLM_F_DUMP) as u16);
-        let header =
-            [&length.to_ne_bytes()[..], &BY_FAMILY.to_ne_bytes(), &flags.to_ne_bytes(), &[0; 8]]
-                .concat();
-        let query =
-            [&header[..], &[family as u8, protocol as u8, 0, 0], &LISTENING.to_ne_bytes(), rest]
-                .concat();
+        let (length, flags) = (
+            (HEADER + 8 + rest.len()) as u32,
+            (libc::NLM_F_REQUEST | libc::NLM_F_DUMP) as u16,
+        );
+        let header = [
+            &length.to_ne_bytes()[..],
+            &BY_FAMILY.to_ne_bytes(),
+            &flags.to_ne_bytes(),
+            &[0; 8],
+        ]
+        .concat();
+        let query = [
+            &header[..],
+            &[family as u8, protocol as u8, 0, 0],
+            &LISTENING.to_ne_bytes(),
+            rest,
+        ]
+        .concat();
         rustix::net::send(&self.0, &query, SendFlags::empty())?;
         let mut buffer = vec![0; 32 << 10];
         loop {
@@ -115,11 +127,14 @@ impl Diagnostics {
 
 /// The inodes of the Unix sockets that listen under a name, in this thread's network namespace.
 pub fn listeners(name: &Name) -> io::Result<Vec<u32>> {
-    let (mut found, rest) =
-        (Vec::new(), [&[0; 4][..], &SHOW_NAME_AND_FILE.to_ne_bytes(), &[0; 8]].concat());
+    let (mut found, rest) = (
+        Vec::new(),
+        [&[0; 4][..], &SHOW_NAME_AND_FILE.to_ne_bytes(), &[0; 8]].concat(),
+    );
     Diagnostics::open()?.each_listener(libc::AF_UNIX, 0, &rest, |socket| {
-        let mut attributes =
-            records(socket.get(SOCKET..).unwrap_or_default(), |rest| Some(half(rest, 0)?.into()));
+        let mut attributes = records(socket.get(SOCKET..).unwrap_or_default(), |rest| {
+            Some(half(rest, 0)?.into())
+        });
         if attributes.any(|attribute| name.is_in(attribute)) {
             found.extend(word(socket, 4));
         }

@@ -20,7 +20,11 @@ impl Tool {
     fn pointers(&self, address: u64, most: usize) -> Vec<u64> {
         let mut bytes = vec![0; 8 * most];
         let length = self.memory(address, &mut bytes).unwrap_or(0);
-        let pointers = bytes[..length].as_chunks().0.iter().map(|bytes| u64::from_ne_bytes(*bytes));
+        let pointers = bytes[..length]
+            .as_chunks()
+            .0
+            .iter()
+            .map(|bytes| u64::from_ne_bytes(*bytes));
         pointers.take_while(|pointer| *pointer != 0).collect()
     }
 
@@ -72,9 +76,9 @@ impl Warden {
             Ok(_) => return,
             Err(lost) if lost.heading.is_some() => return,
             Err(_) => match (tool.string(tool.call.args[at.1]), at.0) {
-                (Ok(path), Some(fd)) if path.is_empty() => {
-                    tool.link(format_args!("fd/{}", tool.call.args[fd] as i32)).unwrap_or_default()
-                }
+                (Ok(path), Some(fd)) if path.is_empty() => tool
+                    .link(format_args!("fd/{}", tool.call.args[fd] as i32))
+                    .unwrap_or_default(),
                 (path, _) => OsText::from_bytes(path.unwrap_or_default()).to_path_buf(),
             },
         };

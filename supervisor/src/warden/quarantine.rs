@@ -27,8 +27,12 @@ pub fn open_up(path: &Path) -> bool {
     let mut folders: Vec<&Path> = path.ancestors().skip(1).collect();
     folders.reverse();
     let unlock = |folder: &Path| {
-        let mode =
-            folder.symlink_metadata().ok().filter(|found| found.is_dir())?.permissions().mode();
+        let mode = folder
+            .symlink_metadata()
+            .ok()
+            .filter(|found| found.is_dir())?
+            .permissions()
+            .mode();
         (mode & 0o700 != 0o700).then(|| {
             std::fs::set_permissions(folder, PermissionsExt::from_mode(mode | 0o700)).ok()
         })?
@@ -56,8 +60,13 @@ fn set_aside(path: &Path, label: &str) -> Result<Option<OsText>, Errno> {
 impl Warden {
     pub(super) fn quarantine(&self, path: &Path, rule: Rule, tag: Option<Tag>) -> Result<()> {
         let label = tag.map(|tag| format!("{tag}-")).unwrap_or_default();
-        let moved = set_aside(path, &label)
-            .or_else(|errno| if open_up(path) { set_aside(path, &label) } else { Err(errno) });
+        let moved = set_aside(path, &label).or_else(|errno| {
+            if open_up(path) {
+                set_aside(path, &label)
+            } else {
+                Err(errno)
+            }
+        });
         let advice = match &moved {
             Ok(None) | Err(Errno::NOENT) => return Ok(()),
             Ok(Some(kept)) => format!(
@@ -67,9 +76,14 @@ impl Warden {
                 "It could not be quarantined ({errno}), so the cell was ended. Review it before the host uses it."
             ),
         };
-        self.ledger
-            .deny(tag, self.posture.denial_with(rule, "create", OsText::from(path), &advice));
-        moved.map(drop).with_context(|| format!("cannot quarantine {}", OsText::from(path)))
+        self.ledger.deny(
+            tag,
+            self.posture
+                .denial_with(rule, "create", OsText::from(path), &advice),
+        );
+        moved
+            .map(drop)
+            .with_context(|| format!("cannot quarantine {}", OsText::from(path)))
     }
 
     /// Takes out of a tool's new `.git` folder whatever the host's git would run. Says whether the
@@ -87,9 +101,16 @@ impl Warden {
         };
         match place(&dot_git.path).and_then(|place| place.kind()) {
             Some(FileType::Directory) => {}
-            other => return other.map_or(Ok(()), |_| set_aside(&dot_git.path)).map(|()| false),
+            other => {
+                return other
+                    .map_or(Ok(()), |_| set_aside(&dot_git.path))
+                    .map(|()| false);
+            }
         }
-        for found in IN_REPOSITORY.iter().filter_map(|name| place(&dot_git.path.join(name))) {
+        for found in IN_REPOSITORY
+            .iter()
+            .filter_map(|name| place(&dot_git.path.join(name)))
+        {
             let is_harmless = match (found.name.to_str(), found.kind()) {
                 (Some("config"), Some(FileType::RegularFile)) => {
                     is_harmless_config(&found, is_last).unwrap_or(false)
@@ -115,7 +136,9 @@ impl Warden {
 /// With `renew`, a harmless config is written afresh, so that no descriptor or second link that
 /// the tool has kept leads to it.
 fn is_harmless_config(config: &Place, renew: bool) -> std::io::Result<bool> {
-    let Some(text) = config.content(LARGEST_CONFIG) else { return Ok(false) };
+    let Some(text) = config.content(LARGEST_CONFIG) else {
+        return Ok(false);
+    };
     let is_harmless = git::is_harmless(&text);
     // A git that holds the lock is about to replace the file anyway.
     if is_harmless && renew && stat_in(&config.folder, "config.lock".as_ref()).is_err() {

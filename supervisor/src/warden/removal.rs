@@ -33,11 +33,19 @@ pub struct Made {
 
 impl Made {
     pub fn load(store: &Store, space: i64) -> Result<Self, Error> {
-        Ok(Self { space: Some(space), files: store.made(space)?, unsaved: HashMap::new() })
+        Ok(Self {
+            space: Some(space),
+            files: store.made(space)?,
+            unsaved: HashMap::new(),
+        })
     }
 
     pub(super) fn set(&mut self, file: FileId, made: bool) {
-        let changed = if made { self.files.insert(file) } else { self.files.remove(&file) };
+        let changed = if made {
+            self.files.insert(file)
+        } else {
+            self.files.remove(&file)
+        };
         // A file that came and went between two saves needs no row.
         if changed && self.space.is_some() && self.unsaved.remove(&file).is_none() {
             self.unsaved.insert(file, made);
@@ -48,7 +56,10 @@ impl Made {
     pub(super) fn save(&mut self, store: &Store) {
         if let Some(space) = self.space.filter(|_| !self.unsaved.is_empty())
             && store
-                .update_made(space, self.unsaved.iter().map(|(file, made)| (*file, *made)))
+                .update_made(
+                    space,
+                    self.unsaved.iter().map(|(file, made)| (*file, *made)),
+                )
                 .is_ok()
         {
             self.unsaved.clear();
@@ -66,7 +77,13 @@ fn set_aside(place: &Place, cache: &Path) -> Result<(), Errno> {
     let aside = Place::at(&cache.join(ASIDE)).map_err(|lost| lost.errno)?;
     _ = rustix::fs::mkdirat(&aside.folder, &aside.name, Mode::RWXU);
     let mut name = OsString::from(format!("{}-", super::quarantine::random_word()?));
-    name.push(place.path.file_name().filter(|name| name.len() < 240).unwrap_or_default());
+    name.push(
+        place
+            .path
+            .file_name()
+            .filter(|name| name.len() < 240)
+            .unwrap_or_default(),
+    );
     rustix::fs::renameat_with(
         &place.folder,
         &place.name,
@@ -80,7 +97,10 @@ impl Warden {
     /// Whether a name is the host's, rather than in one of the cell's own folders.
     pub(super) fn is_hosts(&self, path: &Path) -> bool {
         !self.posture.mount_of(path).is_some_and(|mount| {
-            matches!(mount.kind, MountKind::Scratch { .. } | MountKind::Overlay | MountKind::State)
+            matches!(
+                mount.kind,
+                MountKind::Scratch { .. } | MountKind::Overlay | MountKind::State
+            )
         })
     }
 
@@ -95,7 +115,10 @@ impl Warden {
     /// The folder of a build's output, such as Cargo's `target`, in which the file at `path` was born.
     /// A tool that plants a tag, by any means, leaves it with a change time that is too late.
     fn cache_around<'a>(&self, path: &'a Path, (_, _, born): FileId) -> Option<&'a Path> {
-        let (worktree, is_aside) = (&self.posture.worktree, path.iter().any(|part| part == ASIDE));
+        let (worktree, is_aside) = (
+            &self.posture.worktree,
+            path.iter().any(|part| part == ASIDE),
+        );
         let mut folders = path
             .ancestors()
             .skip(1)
@@ -148,7 +171,11 @@ impl Warden {
                 self.refuse_removal(tool, "remove", &place)
             });
         }
-        rustix::fs::unlinkat(&place.folder, &place.name, AtFlags::from_bits_retain(flags as u32))?;
+        rustix::fs::unlinkat(
+            &place.folder,
+            &place.name,
+            AtFlags::from_bits_retain(flags as u32),
+        )?;
         if is_folder || stat.links == 1 {
             made.set(stat.id, false);
         }
@@ -184,7 +211,8 @@ impl Warden {
         flags: RenameFlags,
     ) -> Result<(), Errno> {
         let mut made = self.made.lock();
-        self.looked_again(tool, &mut from).and(self.looked_again(tool, &mut to))?;
+        self.looked_again(tool, &mut from)
+            .and(self.looked_again(tool, &mut to))?;
         let moved = from.found.ok_or(Errno::NOENT)?.id;
         let overwritten = self
             .kept(&made, &to)

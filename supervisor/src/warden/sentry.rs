@@ -87,7 +87,8 @@ impl Sentry {
 
     pub fn adopt(&mut self, posture: &Posture) {
         self.watched.clone_from(&posture.watched);
-        self.repositories.retain(|repository| posture.watched.contains(&repository.watched));
+        self.repositories
+            .retain(|repository| posture.watched.contains(&repository.watched));
         self.guards.clear();
     }
 
@@ -96,11 +97,23 @@ impl Sentry {
         for guard in vanished
             .filter(|guard| guard.kind == GuardKind::ReadOnly || guard.path.ends_with(".git"))
         {
-            if !self.watched.iter().any(|watched| watched.path == guard.path) {
-                self.watched.push(Watched { path: guard.path.clone(), rule: guard.rule });
+            if !self
+                .watched
+                .iter()
+                .any(|watched| watched.path == guard.path)
+            {
+                self.watched.push(Watched {
+                    path: guard.path.clone(),
+                    rule: guard.rule,
+                });
             }
         }
-        self.guards.retain(|guard| !self.watched.iter().any(|watched| watched.path == guard.path));
+        self.guards.retain(|guard| {
+            !self
+                .watched
+                .iter()
+                .any(|watched| watched.path == guard.path)
+        });
     }
 
     pub fn add_guards(&mut self, guards: Vec<Guard>) {
@@ -139,16 +152,22 @@ impl Sentry {
 /// User and system time, from a thread's `stat`.
 fn cpu_ticks(stat: &str) -> Option<u64> {
     let after_name = stat.rsplit_once(')')?.1.split_whitespace();
-    after_name.skip(11).take(2).map(|ticks| ticks.parse::<u64>().ok()).sum()
+    after_name
+        .skip(11)
+        .take(2)
+        .map(|ticks| ticks.parse::<u64>().ok())
+        .sum()
 }
 
 /// What has turned up at a watched path. A link on the way counts, wherever it leads.
 fn appeared(path: &Path) -> Option<PathBuf> {
     match pinfold_shim::guards::open_exact(path).map_err(|error| Errno::from_io_error(&error)) {
         Err(Some(Errno::NOENT | Errno::NOTDIR)) => None,
-        Err(Some(Errno::LOOP)) => {
-            path.ancestors().filter(|step| step.is_symlink()).last().map(Into::into)
-        }
+        Err(Some(Errno::LOOP)) => path
+            .ancestors()
+            .filter(|step| step.is_symlink())
+            .last()
+            .map(Into::into),
         Err(_) if quarantine::open_up(path) => appeared(path),
         _ => Some(path.into()),
     }
@@ -187,8 +206,11 @@ impl Warden {
         if self.void_claims(&place) || self.is_watched(&place.path) {
             self.doubt(tool)?;
         }
-        let (thread, number, on_host) =
-            (tool.call.thread, tool.call.number, self.is_hosts(&place.path));
+        let (thread, number, on_host) = (
+            tool.call.thread,
+            tool.call.number,
+            self.is_hosts(&place.path),
+        );
         let name = place.bare_name().into();
         self.sentry.claims.push(Claim {
             thread,
@@ -206,13 +228,20 @@ impl Warden {
         if !self.sentry.has_doubts() {
             self.look()?;
         }
-        self.sentry.doubts.insert(tool.call.thread, (tool.call.number, tool.tag()));
+        self.sentry
+            .doubts
+            .insert(tool.call.thread, (tool.call.number, tool.tag()));
         Ok(())
     }
 
     /// Settles the claims that have been met. The last call of `thread` is known to have ended.
     pub(super) fn review_claims(&mut self, thread: Option<i32>) {
-        let Self { sentry, made, posture, .. } = self;
+        let Self {
+            sentry,
+            made,
+            posture,
+            ..
+        } = self;
         thread.and_then(|thread| sentry.running.remove(&thread));
         if let Some((_, tag)) = thread.and_then(|thread| sentry.doubts.remove(&thread)) {
             sentry.lapsed = Some(tag);
@@ -253,20 +282,35 @@ impl Warden {
                 && !read("wchan").is_ok_and(|at| FIFO_WAITS.contains(&&*at));
         }
         // The kernel does not say where a running thread is, but no call computes for long.
-        read("stat").ok().and_then(|stat| cpu_ticks(&stat)).is_none_or(|ticks| {
-            ticks < *self.sentry.running.entry(thread).or_insert(ticks) + LONGEST_CALL
-        })
+        read("stat")
+            .ok()
+            .and_then(|stat| cpu_ticks(&stat))
+            .is_none_or(|ticks| {
+                ticks < *self.sentry.running.entry(thread).or_insert(ticks) + LONGEST_CALL
+            })
     }
 
     pub(super) fn patrol(&mut self) -> Result<()> {
         let due = self.sentry.patience().unwrap_or(ROUND);
-        if self.is_watching() && self.sentry.looked.elapsed() >= due { self.look() } else { Ok(()) }
+        if self.is_watching() && self.sentry.looked.elapsed() >= due {
+            self.look()
+        } else {
+            Ok(())
+        }
     }
 
     pub(super) fn look(&mut self) -> Result<()> {
         self.review_claims(None);
-        let claimed = self.sentry.claims.iter().map(|claim| (claim.thread, claim.number));
-        let doubted = self.sentry.doubts.iter().map(|(thread, (number, _))| (*thread, *number));
+        let claimed = self
+            .sentry
+            .claims
+            .iter()
+            .map(|claim| (claim.thread, claim.number));
+        let doubted = self
+            .sentry
+            .doubts
+            .iter()
+            .map(|(thread, (number, _))| (*thread, *number));
         for (thread, number) in claimed.chain(doubted).collect::<Vec<_>>() {
             if !self.may_be_in(thread, number) {
                 self.review_claims(Some(thread));
@@ -282,7 +326,11 @@ impl Warden {
             .collect();
         self.review_claims(None);
         let sentry = &mut self.sentry;
-        let in_doubt = sentry.doubts.values().map(|(_, tag)| *tag).chain(sentry.lapsed.take());
+        let in_doubt = sentry
+            .doubts
+            .values()
+            .map(|(_, tag)| *tag)
+            .chain(sentry.lapsed.take());
         let culprit = in_doubt.chain(sentry.claims.iter().map(|_| None)).max();
         sentry.looked = Instant::now();
         for (watched, path) in new {
@@ -290,12 +338,16 @@ impl Warden {
             let is_repository = path.ends_with(".git")
                 && Place::at(&path).is_ok_and(|place| place.kind() == Some(FileType::Directory));
             match culprit {
-                Some(tag) if is_repository => {
-                    self.sentry.repositories.push(Planted { watched, tag, since: Instant::now() })
-                }
-                Some(tag) => {
-                    self.sentry.planted.push(Planted { watched, tag, since: Instant::now() })
-                }
+                Some(tag) if is_repository => self.sentry.repositories.push(Planted {
+                    watched,
+                    tag,
+                    since: Instant::now(),
+                }),
+                Some(tag) => self.sentry.planted.push(Planted {
+                    watched,
+                    tag,
+                    since: Instant::now(),
+                }),
                 None => self.guard_users(&watched, &path, is_repository)?,
             }
         }
@@ -303,11 +355,19 @@ impl Warden {
     }
 
     fn guard_users(&mut self, watched: &Watched, path: &Path, is_repository: bool) -> Result<()> {
-        let guard = |path: &Path, kind| Guard { path: path.into(), kind, rule: watched.rule };
+        let guard = |path: &Path, kind| Guard {
+            path: path.into(),
+            kind,
+            rule: watched.rule,
+        };
         let root = self.posture.mount_of(path).map(|mount| &*mount.path);
-        let above =
-            path.ancestors().skip(1).take_while(|folder| root.is_some_and(|root| *folder != root));
-        let mut guards: Vec<Guard> = above.map(|folder| guard(folder, GuardKind::Pinned)).collect();
+        let above = path
+            .ancestors()
+            .skip(1)
+            .take_while(|folder| root.is_some_and(|root| *folder != root));
+        let mut guards: Vec<Guard> = above
+            .map(|folder| guard(folder, GuardKind::Pinned))
+            .collect();
         guards.reverse();
         if is_repository {
             guards.push(guard(path, GuardKind::Pinned));

@@ -23,8 +23,13 @@ use crate::sys::{Answer, connect_raw};
 const MOST_WAITING: usize = 256;
 
 /// Sockets that libc and common libraries try unasked, and do without.
-const PROBED: [&str; 5] =
-    ["/run/nscd", "/var/run/nscd", "/run/systemd/userdb", "/run/systemd/resolve", "/var/lib/sss"];
+const PROBED: [&str; 5] = [
+    "/run/nscd",
+    "/var/run/nscd",
+    "/run/systemd/userdb",
+    "/run/systemd/resolve",
+    "/var/lib/sss",
+];
 
 fn family(address: &[u8]) -> Option<i32> {
     Some(u16::from_ne_bytes(*address.first_chunk()?).into())
@@ -45,7 +50,10 @@ fn ip_address(address: &[u8]) -> Option<SocketAddr> {
         libc::AF_INET6 => IpAddr::from(*address.get(8..)?.first_chunk::<16>()?),
         _ => return None,
     };
-    Some(SocketAddr::new(ip.to_canonical(), u16::from_be_bytes([address[2], address[3]])))
+    Some(SocketAddr::new(
+        ip.to_canonical(),
+        u16::from_be_bytes([address[2], address[3]]),
+    ))
 }
 
 impl Tool {
@@ -66,7 +74,9 @@ struct Cleared(Vec<u8>, Option<OwnedFd>);
 impl Warden {
     /// `None` if another thread will answer.
     pub(super) fn connect(&self, tool: &Tool) -> Option<Answer> {
-        let cleared = tool.socket_address().and_then(|address| self.clear(tool, address));
+        let cleared = tool
+            .socket_address()
+            .and_then(|address| self.clear(tool, address));
         if !self.posture.seccomp.mediate_connect {
             return Some(if matches!(cleared, Err(Errno::PERM)) {
                 Answer::Return(Err(Errno::PERM))
@@ -98,9 +108,12 @@ impl Warden {
     fn clear(&self, tool: &Tool, address: Vec<u8>) -> Result<Cleared, Errno> {
         if let Some(path) = unix_path(&address) {
             let file = self.clear_path(tool, path)?;
-            let through =
-                [&(libc::AF_UNIX as u16).to_ne_bytes(), own_descriptor(&file).as_bytes(), b"\0"]
-                    .concat();
+            let through = [
+                &(libc::AF_UNIX as u16).to_ne_bytes(),
+                own_descriptor(&file).as_bytes(),
+                b"\0",
+            ]
+            .concat();
             return Ok(Cleared(through, Some(file)));
         }
         if family(&address) == Some(libc::AF_UNIX) {
@@ -113,19 +126,29 @@ impl Warden {
 
     fn clear_path(&self, tool: &Tool, path: Vec<u8>) -> Result<OwnedFd, Errno> {
         let asked = OsText::from_bytes(path.clone());
-        let place = tool.place_of(libc::AT_FDCWD, path, true).map_err(|lost| lost.errno);
+        let place = tool
+            .place_of(libc::AT_FDCWD, path, true)
+            .map_err(|lost| lost.errno);
         let file = place.and_then(|place| Ok((place.open(OFlags::PATH)?, place.path)));
         let (file, path) = file.inspect_err(|_| self.explain_socket(tool, &asked))?;
         let stat = rustix::fs::fstat(&file)?;
         let is_socket = FileType::from_raw_mode(stat.st_mode) == FileType::Socket;
         if is_socket
             && (stat.st_dev == self.scratch
-                || self.posture.landlock.sockets.iter().any(|exposed| **exposed == path))
+                || self
+                    .posture
+                    .landlock
+                    .sockets
+                    .iter()
+                    .any(|exposed| **exposed == path))
         {
             return Ok(file);
         }
-        let owners = peers::listeners(&Name::File { device: stat.st_dev, inode: stat.st_ino })
-            .unwrap_or_default();
+        let owners = peers::listeners(&Name::File {
+            device: stat.st_dev,
+            inode: stat.st_ino,
+        })
+        .unwrap_or_default();
         if is_socket
             && !owners.is_empty()
             && owners.iter().all(|socket| peers::is_held_in_cell(*socket))
@@ -136,12 +159,19 @@ impl Warden {
         if is_socket
             && owners.is_empty()
             && self.posture.network == Network::Host
-            && self.posture.refuses(&path, pinfold_policy::Change::Write).is_none()
+            && self
+                .posture
+                .refuses(&path, pinfold_policy::Change::Write)
+                .is_none()
         {
             return Err(Errno::CONNREFUSED);
         }
         self.explain_socket(tool, &path);
-        Err(if is_socket { Errno::ACCESS } else { Errno::CONNREFUSED })
+        Err(if is_socket {
+            Errno::ACCESS
+        } else {
+            Errno::CONNREFUSED
+        })
     }
 
     /// Reports a socket that the caller could have reached on the host.
@@ -165,15 +195,21 @@ impl Warden {
                 .is_ok()
         });
         if reachable && !PROBED.iter().any(|folder| path.starts_with(folder)) {
-            let is_manager =
-                Resolved { path: path.into(), entry: Entry::Socket, links: Vec::new() }
-                    .is_enclosure();
+            let is_manager = Resolved {
+                path: path.into(),
+                entry: Entry::Socket,
+                links: Vec::new(),
+            }
+            .is_enclosure();
             let rule = if is_manager && self.posture.denies(EffectClass::EnclosureControl) {
                 EffectClass::EnclosureControl.into()
             } else {
                 Rule::HiddenPath
             };
-            self.deny(tool, self.posture.denial(rule, "connect", OsText::from(path)));
+            self.deny(
+                tool,
+                self.posture.denial(rule, "connect", OsText::from(path)),
+            );
         }
     }
 
@@ -184,11 +220,19 @@ impl Warden {
         }
         let owners = peers::listeners(&Name::Abstract(name)).map_err(|_| Errno::ACCESS)?;
         if owners.iter().all(|socket| peers::is_held_in_cell(*socket)) {
-            return if owners.is_empty() { Err(Errno::CONNREFUSED) } else { Ok(()) };
+            return if owners.is_empty() {
+                Err(Errno::CONNREFUSED)
+            } else {
+                Ok(())
+            };
         }
         let target = format!("@{}", OsText::from_bytes(name.get(1..).unwrap_or_default()));
         let advice = "The host's abstract sockets are out of reach. If the service has a socket file, the operator can list it under [files] expose.";
-        self.deny(tool, self.posture.denial_with(Rule::HiddenPath, "connect", target, advice));
+        self.deny(
+            tool,
+            self.posture
+                .denial_with(Rule::HiddenPath, "connect", target, advice),
+        );
         Err(Errno::ACCESS)
     }
 
@@ -197,7 +241,9 @@ impl Warden {
     }
 
     fn only_host_listens(&self, port: u16) -> bool {
-        self.host_network.as_ref().is_some_and(|host| host.has_tcp_listener(port))
+        self.host_network
+            .as_ref()
+            .is_some_and(|host| host.has_tcp_listener(port))
             && peers::Diagnostics::open().is_ok_and(|cell| !cell.has_tcp_listener(port))
     }
 
@@ -211,15 +257,19 @@ impl Warden {
             {
                 self.deny(
                     tool,
-                    self.posture.denial(EffectClass::EnclosureControl.into(), "connect", to),
+                    self.posture
+                        .denial(EffectClass::EnclosureControl.into(), "connect", to),
                 );
                 return Err(Errno::PERM);
             }
             (Network::Host, _) => {}
             (_, Some(gateway)) if gateway.listens_at(to) => {
-                if let (Some(port), Some(tag)) =
-                    (tool.descriptor(0).ok().and_then(|socket| source_port(&socket)), tool.tag())
-                {
+                if let (Some(port), Some(tag)) = (
+                    tool.descriptor(0)
+                        .ok()
+                        .and_then(|socket| source_port(&socket)),
+                    tool.tag(),
+                ) {
                     gateway.expect(port, tag);
                 }
             }
@@ -244,17 +294,22 @@ impl Warden {
             (_, Some(_)) => match self.name_at(to) {
                 Some(name) => self.deny(
                     tool,
-                    self.posture.unreadable(format_args!("{name}:{}", to.port()), to.port()),
+                    self.posture
+                        .unreadable(format_args!("{name}:{}", to.port()), to.port()),
                 ),
                 None if !is_local => self.deny(tool, self.posture.unreadable(to, to.port())),
                 None => {}
             },
             _ if to.port() == 53 => self.deny(
                 tool,
-                self.posture.denial(EffectClass::NetworkEgress.into(), "resolve a name", to),
+                self.posture
+                    .denial(EffectClass::NetworkEgress.into(), "resolve a name", to),
             ),
-            _ if !is_local => self
-                .deny(tool, self.posture.denial(EffectClass::NetworkEgress.into(), "connect", to)),
+            _ if !is_local => self.deny(
+                tool,
+                self.posture
+                    .denial(EffectClass::NetworkEgress.into(), "connect", to),
+            ),
             _ => {}
         }
         Ok(())

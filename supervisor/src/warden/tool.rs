@@ -33,16 +33,24 @@ pub fn read_proc(proc: impl AsFd, thread: i32, name: &str) -> Result<Vec<u8>, Er
         Mode::empty(),
     )?;
     let mut bytes = vec![0; PAGE];
-    let length = std::fs::File::from(file).read(&mut bytes).map_err(|_| Errno::SRCH)?;
+    let length = std::fs::File::from(file)
+        .read(&mut bytes)
+        .map_err(|_| Errno::SRCH)?;
     bytes.truncate(length);
     Ok(bytes)
 }
 
 /// The first word after `label` at the start of a line.
 fn field<T: std::str::FromStr>(text: &[u8], label: &str) -> Option<T> {
-    let line =
-        text.split(|byte| *byte == b'\n').find_map(|line| line.strip_prefix(label.as_bytes()))?;
-    str::from_utf8(line).ok()?.split_whitespace().next_back()?.parse().ok()
+    let line = text
+        .split(|byte| *byte == b'\n')
+        .find_map(|line| line.strip_prefix(label.as_bytes()))?;
+    str::from_utf8(line)
+        .ok()?
+        .split_whitespace()
+        .next_back()?
+        .parse()
+        .ok()
 }
 
 impl Tool {
@@ -52,7 +60,13 @@ impl Tool {
 
     /// Fills as much of `buffer` as the tool has mapped.
     pub fn memory(&self, address: u64, buffer: &mut [u8]) -> Result<usize, Errno> {
-        self.gather(&[RemoteIoVec { base: address as usize, len: buffer.len() }], buffer)
+        self.gather(
+            &[RemoteIoVec {
+                base: address as usize,
+                len: buffer.len(),
+            }],
+            buffer,
+        )
     }
 
     fn gather(&self, remote: &[RemoteIoVec], buffer: &mut [u8]) -> Result<usize, Errno> {
@@ -67,7 +81,10 @@ impl Tool {
     /// What lies at each address, in one call. It ends early at one that is not wholly mapped.
     pub fn starts(&self, addresses: &[u64]) -> Vec<[u8; START]> {
         let mut starts = vec![[0; START]; addresses.len()];
-        let remote = addresses.iter().map(|at| RemoteIoVec { base: *at as usize, len: START });
+        let remote = addresses.iter().map(|at| RemoteIoVec {
+            base: *at as usize,
+            len: START,
+        });
         let read = self.gather(&remote.collect::<Vec<_>>(), starts.as_flattened_mut());
         starts.truncate(read.unwrap_or(0) / START);
         starts
@@ -132,19 +149,23 @@ impl Tool {
     }
 
     pub fn umask(&self) -> Option<Mode> {
-        let octal: String =
-            field(&read_proc(&self.proc, self.call.thread, "status").ok()?, "Umask:")?;
+        let octal: String = field(
+            &read_proc(&self.proc, self.call.thread, "status").ok()?,
+            "Umask:",
+        )?;
         u32::from_str_radix(&octal, 8).ok().map(Mode::from_raw_mode)
     }
 
     pub fn process(&self) -> i32 {
-        self.status(self.call.thread, "Tgid:").unwrap_or(self.call.thread)
+        self.status(self.call.thread, "Tgid:")
+            .unwrap_or(self.call.thread)
     }
 
     /// From the parent up, as far as the shim.
     pub fn ancestors(&self, shim: Pid) -> impl Iterator<Item = i32> {
         let parent = move |of: &i32| {
-            self.status(*of, "PPid:").filter(|pid| *pid != shim.as_raw_nonzero().get() && *pid > 1)
+            self.status(*of, "PPid:")
+                .filter(|pid| *pid != shim.as_raw_nonzero().get() && *pid > 1)
         };
         std::iter::successors(parent(&self.call.thread), parent).take(32)
     }

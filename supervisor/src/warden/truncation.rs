@@ -37,15 +37,26 @@ impl Warden {
             .and_then(plain);
         Ok(Answer::Return(place.and_then(|place| {
             self.still_waits(tool)?;
-            rustix::fs::ftruncate(place.open(OFlags::WRONLY | CAREFULLY)?, tool.call.args[at.1 + 1])
+            rustix::fs::ftruncate(
+                place.open(OFlags::WRONLY | CAREFULLY)?,
+                tool.call.args[at.1 + 1],
+            )
         })))
     }
 
     pub(super) fn open_truncating(&mut self, tool: &Tool, at: At, flags: i32) -> Result<Answer> {
         let flags = OFlags::from_bits_retain(flags as u32);
         let place = tool.place(at, !flags.intersects(OFlags::EXCL | OFlags::NOFOLLOW));
-        let need = if flags.contains(OFlags::CREATE) { Need::Any } else { Need::Existing };
-        let place = match self.outlook(tool, "write", place, need)?.place().and_then(plain) {
+        let need = if flags.contains(OFlags::CREATE) {
+            Need::Any
+        } else {
+            Need::Existing
+        };
+        let place = match self
+            .outlook(tool, "write", place, need)?
+            .place()
+            .and_then(plain)
+        {
             Ok(place) => place,
             Err(errno) => return Ok(Answer::Return(Err(errno))),
         };

@@ -84,16 +84,19 @@ impl Warden {
             .filter(|_| self.is_watching())
             .and_then(|address| Some((tool.descriptor(0).ok()?, address)));
         match copies {
-            Some((socket, address)) => {
-                Ok(Answer::Return(self.still_waits(tool).and_then(|()| bind_raw(socket, &address))))
-            }
+            Some((socket, address)) => Ok(Answer::Return(
+                self.still_waits(tool)
+                    .and_then(|()| bind_raw(socket, &address)),
+            )),
             None => self.creation(tool, Outlook::Unknown(Errno::INVAL), None),
         }
     }
 
     /// A second name for a guarded file would lie outside its guard, and outlast the cell.
     fn link(&mut self, tool: &Tool, source: Option<Place>, to: At) -> Result<Answer> {
-        if let Some(source) = source.as_ref().filter(|it| self.is_on_writable_mount(&it.path))
+        if let Some(source) = source
+            .as_ref()
+            .filter(|it| self.is_on_writable_mount(&it.path))
             && let Some(rule) = self.guard_of(&source.path)
         {
             if source.found.is_none() {
@@ -154,9 +157,10 @@ impl Warden {
         let (reopened, outlook) = match outlook {
             _ if !creates => return Ok(leave(outlook)),
             _ if !self.is_watching() => (None, outlook),
-            Outlook::Open(place) if exists => {
-                (self.reopen(tool, &place, flags), Outlook::Unknown(Errno::EXIST))
-            }
+            Outlook::Open(place) if exists => (
+                self.reopen(tool, &place, flags),
+                Outlook::Unknown(Errno::EXIST),
+            ),
             Outlook::Unknown(_) => (self.reopen_descriptor(tool, at, flags), outlook),
             _ => (None, outlook),
         };
@@ -173,7 +177,11 @@ impl Warden {
         {
             return Ok(answer);
         }
-        let need = if flags & libc::RENAME_NOREPLACE == 0 { Need::Replacement } else { Need::New };
+        let need = if flags & libc::RENAME_NOREPLACE == 0 {
+            Need::Replacement
+        } else {
+            Need::New
+        };
         let to = match from {
             Outlook::Open(_) => self.outlook(tool, "rename", tool.place(to, false), need)?,
             _ => Outlook::Unknown(Errno::INVAL),

@@ -5,7 +5,11 @@ pub fn draw(bars: &[(String, f64)], baselines: usize) -> String {
     let longest = bars.iter().map(|(_, ms)| *ms).fold(0.0, f64::max);
     let bar = |(index, (name, ms)): (usize, &(String, f64))| {
         let (y, width) = (44 + 26 * index, 380.0 * ms / longest);
-        let colour = if index < baselines { "#9aa0a6" } else { "#1a6fb5" };
+        let colour = if index < baselines {
+            "#9aa0a6"
+        } else {
+            "#1a6fb5"
+        };
         format!(
             r#"<g transform="translate(220 {y})"><text x="-8" y="14" text-anchor="end">{name}</text><rect width="{width:.0}" height="19" fill="{colour}"/><text x="{:.0}" y="14">{ms:.2}</text></g>"#,
             width + 6.0
@@ -18,6 +22,10 @@ pub fn draw(bars: &[(String, f64)], baselines: usize) -> String {
 </svg>
 "##,
         52 + 26 * bars.len(),
-        bars.iter().enumerate().map(bar).collect::<Vec<_>>().join("\n")
+        bars.iter()
+            .enumerate()
+            .map(bar)
+            .collect::<Vec<_>>()
+            .join("\n")
     )
 }

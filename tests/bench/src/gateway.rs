@@ -17,8 +17,13 @@ fn answer(stream: TcpStream, config: Arc<ServerConfig>) -> Result<()> {
     stream.set_nodelay(true)?;
     let mut stream = BufReader::new(StreamOwned::new(ServerConnection::new(config)?, stream));
     loop {
-        let head = (&mut stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty());
-        let Some(first) = head.collect::<Vec<_>>().into_iter().next() else { return Ok(()) };
+        let head = (&mut stream)
+            .lines()
+            .map_while(Result::ok)
+            .take_while(|line| !line.is_empty());
+        let Some(first) = head.collect::<Vec<_>>().into_iter().next() else {
+            return Ok(());
+        };
         let length = if first.contains("/large") { GIB } else { 0 };
         stream
             .get_mut()
@@ -61,8 +66,13 @@ pub fn traffic(rig: &Rig) -> Result<()> {
             &format!("https://site.test/{path}"),
         ];
         let mut direct = rig.command(&curl);
-        direct.args(["--connect-to", &format!("::{address}"), "--cacert"]).arg(&authority);
-        [direct, rig.pinfold(&[&["run", "--space=plan", "--"][..], &curl].concat())]
+        direct
+            .args(["--connect-to", &format!("::{address}"), "--cacert"])
+            .arg(&authority);
+        [
+            direct,
+            rig.pinfold(&[&["run", "--space=plan", "--"][..], &curl].concat()),
+        ]
     };
     let mut samples = [Vec::new(), Vec::new()];
     for _ in 0..5 {
@@ -82,8 +92,10 @@ pub fn traffic(rig: &Rig) -> Result<()> {
     );
     let before = measure::memory(rig.daemon.id(), "status", &["VmRSS"])?;
     let timings = interleave(5, both("large").map(process).into())?;
-    let (rate, ratio) =
-        (GIB as f64 / timings[1].median / 1e3, timings[0].median / timings[1].median);
+    let (rate, ratio) = (
+        GIB as f64 / timings[1].median / 1e3,
+        timings[0].median / timings[1].median,
+    );
     println!(
         "| 1 GiB download at {rate:.0} MB/s, of the direct rate | {} |",
         at_least(ratio, "x", 0.5)

@@ -85,11 +85,19 @@ pub fn postures(rig: &Rig) -> Result<()> {
     let denying = |class: &EffectClass| {
         (
             format!("chat, {class} denied"),
-            Run { deny: ClassSet::of(&[*class]), ..rig.in_space("chat", &[TRUE]) },
+            Run {
+                deny: ClassSet::of(&[*class]),
+                ..rig.in_space("chat", &[TRUE])
+            },
         )
     };
     let modes = ["plan", "chat"].map(|mode| (mode.to_owned(), rig.in_space(mode, &[TRUE])));
-    warm_runs(rig, modes.into_iter().chain(EffectClass::ALL.iter().map(denying)))
+    warm_runs(
+        rig,
+        modes
+            .into_iter()
+            .chain(EffectClass::ALL.iter().map(denying)),
+    )
 }
 
 pub fn warm_runs(rig: &Rig, calls: impl Iterator<Item = (String, Run)>) -> Result<()> {
@@ -104,8 +112,10 @@ pub fn warm_runs(rig: &Rig, calls: impl Iterator<Item = (String, Run)>) -> Resul
     for (name, call) in calls {
         let timings = interleave(2000, vec![rig.bare(), rig.over_socket(call)?])?;
         let (bare, own) = (timings[0], timings[1]);
-        let (median, p99) =
-            (at_most(own.median / bare.median, "x", 1.5), at_most(own.p99 / bare.p99, "x", 2.0));
+        let (median, p99) = (
+            at_most(own.median / bare.median, "x", 1.5),
+            at_most(own.p99 / bare.p99, "x", 2.0),
+        );
         println!("| {name} | {:.2} | {median} | {p99} |", own.median);
     }
     Ok(())
@@ -131,7 +141,9 @@ fn mcp(rig: &Rig, tool: &'static str, arguments: Value) -> Result<Job<'static>> 
             )
             .as_bytes(),
         )?;
-        anyhow::Ok(serde_json::from_str::<Value>(&from.next().context("no answer")??)?)
+        anyhow::Ok(serde_json::from_str::<Value>(
+            &from.next().context("no answer")??,
+        )?)
     };
     let client = json!({ "name": "bench", "version": "1" });
     call(
@@ -139,7 +151,10 @@ fn mcp(rig: &Rig, tool: &'static str, arguments: Value) -> Result<Job<'static>> 
         json!({ "protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": client }),
     )?;
     Ok(Box::new(move || {
-        let answer = call("tools/call", json!({ "name": tool, "arguments": arguments }))?;
+        let answer = call(
+            "tools/call",
+            json!({ "name": tool, "arguments": arguments }),
+        )?;
         ensure!(answer["result"]["isError"] == false, "{answer}");
         Ok(())
     }))
@@ -154,8 +169,9 @@ pub fn clients(rig: &Rig) -> Result<()> {
         mcp(rig, "read_file", json!({ "path": ".git/HEAD" }))?,
     ];
     let timings = interleave(1000, jobs)?;
-    for (name, pair) in
-        ["MCP `bash`", "MCP `read_file`, against `cat`"].iter().zip(timings.chunks(2))
+    for (name, pair) in ["MCP `bash`", "MCP `read_file`, against `cat`"]
+        .iter()
+        .zip(timings.chunks(2))
     {
         println!(
             "| {name} | {:.2} | {} |",
@@ -170,8 +186,14 @@ pub fn clients(rig: &Rig) -> Result<()> {
         .split_whitespace()
         .map(|word| Ok(word.parse::<f64>()? * 1e3))
         .collect::<Result<_>>()?;
-    for (name, median) in ["Python, blocking", "Python, asyncio"].iter().zip(&medians[1..]) {
-        println!("| {name} | {median:.2} | {} |", at_most(median - medians[0], " ms", 0.1));
+    for (name, median) in ["Python, blocking", "Python, asyncio"]
+        .iter()
+        .zip(&medians[1..])
+    {
+        println!(
+            "| {name} | {median:.2} | {} |",
+            at_most(median - medians[0], " ms", 0.1)
+        );
     }
     Ok(())
 }

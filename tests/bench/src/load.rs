@@ -18,8 +18,9 @@ fn rate(callers: usize, job: impl Fn(usize) -> Result<Job<'static>>) -> Result<f
         })
     };
     let threads: Vec<_> = jobs.into_iter().map(repeat).collect();
-    let done =
-        threads.into_iter().map(|thread| thread.join().map_err(|_| anyhow!("a caller failed"))?);
+    let done = threads
+        .into_iter()
+        .map(|thread| thread.join().map_err(|_| anyhow!("a caller failed"))?);
     Ok(done.sum::<Result<f64>>()? / began.elapsed().as_secs_f64())
 }
 
@@ -35,9 +36,17 @@ pub fn callers(rig: &Rig) -> Result<()> {
     for callers in [1, 8, 64] {
         let theirs = rate(callers, |_| Ok(process(rig.bubblewrap())))?;
         let command = rate(callers, |_| {
-            Ok(process(rig.pinfold(&["run", "--space", "chat", "--", "/bin/true"])))
+            Ok(process(rig.pinfold(&[
+                "run",
+                "--space",
+                "chat",
+                "--",
+                "/bin/true",
+            ])))
         })?;
-        let socket = rate(callers, |_| rig.over_socket(rig.in_space("chat", &["/bin/true"])))?;
+        let socket = rate(callers, |_| {
+            rig.over_socket(rig.in_space("chat", &["/bin/true"]))
+        })?;
         println!(
             "| {callers} at once | {theirs:.0} | {command:.0} | {socket:.0} | {} |",
             at_least(socket / theirs, "x", 3.0)

@@ -17,7 +17,10 @@ pub struct Timing {
 impl Timing {
     pub fn of(mut samples: Vec<f64>) -> Self {
         samples.sort_by(f64::total_cmp);
-        Self { median: samples[samples.len() / 2], p99: samples[samples.len() * 99 / 100] }
+        Self {
+            median: samples[samples.len() / 2],
+            p99: samples[samples.len() * 99 / 100],
+        }
     }
 }
 
@@ -43,7 +46,11 @@ pub fn interleave(rounds: usize, mut jobs: Vec<Job>) -> Result<Vec<Timing>> {
 
 pub fn output(command: &mut Command) -> Result<String> {
     let output = command.stdin(Stdio::null()).output()?;
-    ensure!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
+    ensure!(
+        output.status.success(),
+        "{command:?}: {}",
+        String::from_utf8_lossy(&output.stderr)
+    );
     Ok(String::from_utf8(output.stdout)?)
 }
 
@@ -65,7 +72,11 @@ pub fn memory(pid: u32, file: &str, labels: &[&str]) -> Result<f64> {
 }
 
 pub fn heading(columns: &[&str]) {
-    println!("\n| {} |\n|{}", columns.join(" | "), "---|".repeat(columns.len()));
+    println!(
+        "\n| {} |\n|{}",
+        columns.join(" | "),
+        "---|".repeat(columns.len())
+    );
 }
 
 /// A figure beside the most that it may be.
@@ -79,5 +90,8 @@ pub fn at_least(figure: f64, unit: &str, target: f64) -> String {
 
 fn judged(figure: f64, unit: &str, target: f64, is_met: bool) -> String {
     let digits = if figure < 10.0 { 2 } else { 0 };
-    format!("{figure:.digits$}{unit} | {target}{unit}{}", if is_met { "" } else { ", **missed**" })
+    format!(
+        "{figure:.digits$}{unit} | {target}{unit}{}",
+        if is_met { "" } else { ", **missed**" }
+    )
 }

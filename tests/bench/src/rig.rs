@@ -26,21 +26,33 @@ impl Rig {
         let root = TempDir::with_prefix_in("bench-", binary.parent().context("no folder")?)?;
         let path = |name: &str| root.path().join(name);
         // A usual home folder, with stores to hide and caches to overlay.
-        for folder in
-            ["home/.ssh", "home/.aws", "home/.cache", "home/.cargo/bin", "home/.npm", "repo"]
-        {
+        for folder in [
+            "home/.ssh",
+            "home/.aws",
+            "home/.cache",
+            "home/.cargo/bin",
+            "home/.npm",
+            "repo",
+        ] {
             fs::create_dir_all(path(folder))?;
         }
         output(Command::new("git").args(["init", "-q"]).arg(path("repo")))?;
         fs::write(path("policy.toml"), "version = 1")?;
         let mut serve = Command::new(&binary);
         serve.arg("serve").env_clear().stderr(Stdio::null());
-        for (flag, name) in
-            [("--socket", "socket"), ("--state-dir", "state"), ("--policy", "policy.toml")]
-        {
+        for (flag, name) in [
+            ("--socket", "socket"),
+            ("--state-dir", "state"),
+            ("--policy", "policy.toml"),
+        ] {
             serve.arg(flag).arg(path(name));
         }
-        let rig = Self { daemon: serve.spawn()?, root, binary, chart };
+        let rig = Self {
+            daemon: serve.spawn()?,
+            root,
+            binary,
+            chart,
+        };
         for _ in (0..500).take_while(|_| rig.connect().is_err()) {
             std::thread::sleep(Duration::from_millis(10));
         }
@@ -60,11 +72,16 @@ impl Rig {
 
     pub fn command(&self, argv: &[&str]) -> Command {
         let mut command = Command::new(argv[0]);
-        command.args(&argv[1..]).current_dir(self.path("repo")).env_clear();
+        command
+            .args(&argv[1..])
+            .current_dir(self.path("repo"))
+            .env_clear();
         command
             .env("PATH", std::env::var_os("PATH").unwrap_or_default())
             .env("HOME", self.path("home"));
-        command.env("PINFOLD_SOCKET", self.path("socket")).env("PINFOLD", &self.binary);
+        command
+            .env("PINFOLD_SOCKET", self.path("socket"))
+            .env("PINFOLD", &self.binary);
         command
     }
 
@@ -74,7 +91,9 @@ impl Rig {
 
     pub fn embedded(&self, args: &[&str]) -> Command {
         let mut command = self.pinfold(args);
-        command.env_remove("PINFOLD_SOCKET").env("PINFOLD_STATE_DIR", self.path("embedded"));
+        command
+            .env_remove("PINFOLD_SOCKET")
+            .env("PINFOLD_STATE_DIR", self.path("embedded"));
         command
     }
 
@@ -94,7 +113,12 @@ impl Rig {
             argv.iter().map(|word| (*word).into()).collect(),
             [("HOME".into(), self.path("home").into())].into(),
         );
-        Run { space: Some(space.into()), argv, env, ..Run::default() }
+        Run {
+            space: Some(space.into()),
+            argv,
+            env,
+            ..Run::default()
+        }
     }
 
     pub fn over_socket(&self, call: Run) -> Result<Job<'static>> {

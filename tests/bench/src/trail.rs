@@ -18,13 +18,23 @@ const EVENTS: i64 = 1_000_000;
 /// Runs in a cell. Each `exec` is recorded before it fails, which makes events quickly.
 pub fn noise() -> Result<()> {
     let program = "/tmp/compiler";
-    let mut file =
-        fs::File::options().write(true).create(true).truncate(true).mode(0o755).open(program)?;
+    let mut file = fs::File::options()
+        .write(true)
+        .create(true)
+        .truncate(true)
+        .mode(0o755)
+        .open(program)?;
     // While the file is open for writing, it cannot be executed.
     file.write_all(b"\n")?;
     for number in 0..180 {
         _ = Command::new(program)
-            .args(["-O2", "-c", &format!("src/module_{number}.c"), "-o", "out.o"])
+            .args([
+                "-O2",
+                "-c",
+                &format!("src/module_{number}.c"),
+                "-o",
+                "out.o",
+            ])
             .exec();
     }
     (0..18).for_each(|number| _ = fs::create_dir(format!("denied-{number}")));
@@ -36,11 +46,19 @@ pub fn million(rig: &Rig) -> Result<()> {
     let mut client = rig.connect()?;
     // The rare event that a search must go through the whole trail for.
     client.call(&rig.in_space("chat", &["touch", ".git/config"]))?;
-    let noise =
-        Run { mode: Some("review".parse()?), ..rig.in_space("plan", &["./noise", "noise"]) };
+    let noise = Run {
+        mode: Some("review".parse()?),
+        ..rig.in_space("plan", &["./noise", "noise"])
+    };
     let plain = rig.in_space("chat", &["./noise", "noise"]);
     let events = loop {
-        match client.call(&ListEvents { limit: Some(1), ..ListEvents::default() })?.last {
+        match client
+            .call(&ListEvents {
+                limit: Some(1),
+                ..ListEvents::default()
+            })?
+            .last
+        {
             last @ EVENTS.. => break last as f64,
             _ => [&noise, &plain]
                 .repeat(20)
@@ -66,16 +84,29 @@ pub fn million(rig: &Rig) -> Result<()> {
         let mut command =
             rig.pinfold(&[&["audit"], &*words.split(' ').collect::<Vec<_>>()].concat());
         let job = move || {
-            anyhow::ensure!(command.stdout(Stdio::null()).status()?.success(), "{words} failed");
+            anyhow::ensure!(
+                command.stdout(Stdio::null()).status()?.success(),
+                "{words} failed"
+            );
             Ok(())
         };
         let rate = events / interleave(3, vec![Box::new(job)])?[0].median;
-        println!("| `audit {words}`, events a second | {} |", at_least(rate, "k", 200.0));
+        println!(
+            "| `audit {words}`, events a second | {} |",
+            at_least(rate, "k", 200.0)
+        );
     }
     let peak = measure::memory(rig.daemon.id(), "status", &["VmHWM"])?;
-    println!("| the daemon's peak memory | {} |", at_most(peak, " MB", 50.0));
+    println!(
+        "| the daemon's peak memory | {} |",
+        at_most(peak, " MB", 50.0)
+    );
     latency::warm_runs(
         rig,
-        [("chat, with a million events".into(), rig.in_space("chat", &["/bin/true"]))].into_iter(),
+        [(
+            "chat, with a million events".into(),
+            rig.in_space("chat", &["/bin/true"]),
+        )]
+        .into_iter(),
     )
 }

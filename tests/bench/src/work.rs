@@ -37,10 +37,22 @@ pub fn jobs(rig: &Rig) -> Result<()> {
         "-ec",
         "tar cf small.tar small; tar czf usual.tgz usual; rm -r small usual; sync",
     ]))?;
-    let (search, compile) =
-        ("rg -c 'f4\\d+_7\\b' large", "cc -O2 -shared -o program.so program/0/*.c");
-    let (unpack, unzip) = ("tar xf small.tar; rm -r small", "tar xzf usual.tgz; rm -r usual");
-    heading(&["Work", "posture", "no sandbox, ms", "Pinfold, ms", "ratio", "target"]);
+    let (search, compile) = (
+        "rg -c 'f4\\d+_7\\b' large",
+        "cc -O2 -shared -o program.so program/0/*.c",
+    );
+    let (unpack, unzip) = (
+        "tar xf small.tar; rm -r small",
+        "tar xzf usual.tgz; rm -r usual",
+    );
+    heading(&[
+        "Work",
+        "posture",
+        "no sandbox, ms",
+        "Pinfold, ms",
+        "ratio",
+        "target",
+    ]);
     for (name, script, terms, target) in [
         (
             "search 50,000 files, no match",
@@ -48,17 +60,41 @@ pub fn jobs(rig: &Rig) -> Result<()> {
             "--mode=plan --preset=shell",
             1.05,
         ),
-        ("search 50,000 files, 11,000 matches", search, "--mode=chat", 1.05),
+        (
+            "search 50,000 files, 11,000 matches",
+            search,
+            "--mode=chat",
+            1.05,
+        ),
         ("compile 30 C files", compile, "--mode=chat", 1.05),
         ("compile 30 C files", compile, "--deny=fileDelete", 1.05),
-        ("unpack and remove 4,000 files of 12 kB, gzip", unzip, "--mode=chat", 1.5),
-        ("unpack and remove 4,000 files of 400 B", unpack, "--mode=chat", 1.5),
-        ("unpack and remove 4,000 files of 400 B", unpack, "--deny=fileDelete", 1.5),
+        (
+            "unpack and remove 4,000 files of 12 kB, gzip",
+            unzip,
+            "--mode=chat",
+            1.5,
+        ),
+        (
+            "unpack and remove 4,000 files of 400 B",
+            unpack,
+            "--mode=chat",
+            1.5,
+        ),
+        (
+            "unpack and remove 4,000 files of 400 B",
+            unpack,
+            "--deny=fileDelete",
+            1.5,
+        ),
     ] {
         let argv = ["sh", "-ec", script];
-        let confined =
-            [&["run", "--space=chat"], &*terms.split(' ').collect::<Vec<_>>(), &["--"], &argv]
-                .concat();
+        let confined = [
+            &["run", "--space=chat"],
+            &*terms.split(' ').collect::<Vec<_>>(),
+            &["--"],
+            &argv,
+        ]
+        .concat();
         let timings = interleave(
             if script == compile { 11 } else { 31 },
             vec![process(rig.command(&argv)), process(rig.pinfold(&confined))],
@@ -78,13 +114,19 @@ pub fn sizes(rig: &Rig) -> Result<()> {
     let pipeline = |prefix: &str| {
         process(rig.command(&["sh", "-ec", &format!("{prefix} {produce} | cat >/dev/null")]))
     };
-    let timings = interleave(7, vec![pipeline(""), pipeline("$PINFOLD run --space chat --")])?;
+    let timings = interleave(
+        7,
+        vec![pipeline(""), pipeline("$PINFOLD run --space chat --")],
+    )?;
     println!(
         "| 1 GiB of output, rate of a plain pipe | {} |",
         at_least(timings[0].median / timings[1].median, "x", 0.8)
     );
     let peak = measure::memory(rig.daemon.id(), "status", &["VmHWM"])?;
-    println!("| the daemon's peak memory after it | {} |", at_most(peak, " MB", 15.0));
+    println!(
+        "| the daemon's peak memory after it | {} |",
+        at_most(peak, " MB", 15.0)
+    );
 
     let mut jobs = Vec::new();
     for (name, files) in [("few", 30), ("many", 300_000)] {

@@ -22,7 +22,16 @@ const PARSERS: [Parser; 7] = [
             "version=1\nfiles.hide=['~/a']\nlimits.memory='1G'",
         ],
     ),
-    (names, &["*.a.test:443", "[::ffff:1.2.3.4]:22", "POST a.test/v1/*", "512MiB", "~/a/./b"]),
+    (
+        names,
+        &[
+            "*.a.test:443",
+            "[::ffff:1.2.3.4]:22",
+            "POST a.test/v1/*",
+            "512MiB",
+            "~/a/./b",
+        ],
+    ),
     (
         request,
         &[
@@ -49,7 +58,10 @@ const PARSERS: [Parser; 7] = [
             r#"{"goal":"g","nodes":[{"key":"a","title":"t","dependsOn":["b"]},{"key":"b","title":"t","dependsOn":[]}]}"#,
         ],
     ),
-    (framing, &["\x03short\n\na line that runs past the limit\nlast\n"]),
+    (
+        framing,
+        &["\x03short\n\na line that runs past the limit\nlast\n"],
+    ),
 ];
 
 /// The first byte picks the parser.
@@ -61,7 +73,9 @@ pub fn check(input: &[u8]) {
 
 pub fn seeds() -> Vec<Vec<u8>> {
     let of = |(choice, (_, seeds)): (u8, Parser)| {
-        seeds.iter().map(move |seed| [&[choice], seed.as_bytes()].concat())
+        seeds
+            .iter()
+            .map(move |seed| [&[choice], seed.as_bytes()].concat())
     };
     (0..).zip(PARSERS).flat_map(of).collect()
 }
@@ -92,7 +106,10 @@ fn names(input: &[u8]) {
         check(&text);
     }
     let bytes = OsText::from_bytes(input);
-    assert_eq!(serde_json::from_value::<OsText>(serde_json::json!(bytes)).ok(), Some(bytes));
+    assert_eq!(
+        serde_json::from_value::<OsText>(serde_json::json!(bytes)).ok(),
+        Some(bytes)
+    );
     assert!(!printable(&text).contains(char::is_control));
 }
 
@@ -102,11 +119,22 @@ fn request(input: &[u8]) {
         return;
     };
     let [path, query, kind] = [path, query, kind].map(String::from_utf8_lossy);
-    let Ok(path) = normalise_path(&path) else { return };
+    let Ok(path) = normalise_path(&path) else {
+        return;
+    };
     assert_eq!(normalise_path(&path).as_ref(), Ok(&path));
-    for (method, complete) in [("GET", true), ("POST", true), ("POST", false), ("PUT", true)] {
-        let head =
-            Head { method, path: &path, query: Some(&query), headers: &[("content-type", &kind)] };
+    for (method, complete) in [
+        ("GET", true),
+        ("POST", true),
+        ("POST", false),
+        ("PUT", true),
+    ] {
+        let head = Head {
+            method,
+            path: &path,
+            query: Some(&query),
+            headers: &[("content-type", &kind)],
+        };
         let classes = classify(&head, Body { bytes, complete }).classes;
         assert!(
             classes.without(ClassSet::READ_ON_THE_WIRE).is_empty()
@@ -117,7 +145,9 @@ fn request(input: &[u8]) {
 
 fn git_config(input: &[u8]) {
     assert!(git::settings(input).count() <= input.len());
-    assert!(!git::is_harmless(&[input, b"\n[core]\nfsmonitor = program\n"].concat()));
+    assert!(!git::is_harmless(
+        &[input, b"\n[core]\nfsmonitor = program\n"].concat()
+    ));
 }
 
 fn redaction(input: &[u8]) {
@@ -127,11 +157,17 @@ fn redaction(input: &[u8]) {
 }
 
 fn plan(input: &[u8]) {
-    let Ok(plan) = serde_json::from_slice::<Plan>(input) else { return };
+    let Ok(plan) = serde_json::from_slice::<Plan>(input) else {
+        return;
+    };
     let Ok(work) = plan.compile() else { return };
     let mut done = Vec::new();
     for wave in &work.waves {
-        assert!(wave.iter().flat_map(|node| &node.depends_on).all(|key| done.contains(&key)));
+        assert!(
+            wave.iter()
+                .flat_map(|node| &node.depends_on)
+                .all(|key| done.contains(&key))
+        );
         done.extend(wave.iter().map(|node| &node.key));
     }
     assert_eq!(done.len(), plan.nodes.len());
@@ -145,7 +181,9 @@ fn framing(input: &[u8]) {
     let ((mut ours, theirs), mut inbox, mut lines) =
         (UnixStream::pair().unwrap(), Inbox::new(LIMIT), Vec::new());
     for piece in bytes.chunks(usize::from(*piece) + 1) {
-        ours.write_all(piece).and_then(|()| inbox.fill(&theirs)).unwrap();
+        ours.write_all(piece)
+            .and_then(|()| inbox.fill(&theirs))
+            .unwrap();
         while let Some(line) = inbox.line() {
             lines.push(line.ok().map(Vec::from));
         }
@@ -153,6 +191,8 @@ fn framing(input: &[u8]) {
     let expected = bytes[..bytes.len() - 1].split(|byte| *byte == b'\n');
     assert_eq!(
         lines,
-        expected.map(|line| (line.len() <= LIMIT).then(|| line.into())).collect::<Vec<_>>()
+        expected
+            .map(|line| (line.len() <= LIMIT).then(|| line.into()))
+            .collect::<Vec<_>>()
     );
 }

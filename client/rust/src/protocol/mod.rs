@@ -123,7 +123,10 @@ impl Code {
 
     /// An error with this code. The message includes the chain of causes, where there is one.
     pub fn because(self, cause: impl std::fmt::Display) -> Error {
-        Error { code: self, message: format!("{cause:#}") }
+        Error {
+            code: self,
+            message: format!("{cause:#}"),
+        }
     }
 }
 

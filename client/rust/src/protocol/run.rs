@@ -60,7 +60,11 @@ pub struct Modes {
 }
 
 impl Modes {
-    pub const USUAL: Self = Self { echo: true, lines: true, newlines: true };
+    pub const USUAL: Self = Self {
+        echo: true,
+        lines: true,
+        newlines: true,
+    };
 }
 
 /// The notification `run.modes`.
@@ -103,7 +107,9 @@ impl Report {
         if self.timed_out {
             124
         } else {
-            self.exit_code.or(self.signal.map(|signal| 128 + signal)).unwrap_or(125)
+            self.exit_code
+                .or(self.signal.map(|signal| 128 + signal))
+                .unwrap_or(125)
         }
     }
 }
@@ -200,8 +206,27 @@ pub struct GetPosture {
 }
 
 impl From<GetPosture> for Run {
-    fn from(GetPosture { space, worktree, mode, deny, presets, limits, env }: GetPosture) -> Self {
-        Self { space, worktree, mode, deny, presets, limits, env, ..Self::default() }
+    fn from(
+        GetPosture {
+            space,
+            worktree,
+            mode,
+            deny,
+            presets,
+            limits,
+            env,
+        }: GetPosture,
+    ) -> Self {
+        Self {
+            space,
+            worktree,
+            mode,
+            deny,
+            presets,
+            limits,
+            env,
+            ..Self::default()
+        }
     }
 }
 

@@ -47,7 +47,11 @@ pub(super) fn place(
     for (secret, rule) in &layout.hidden {
         guards.hide(secret, *rule)?;
     }
-    for cover in layout.mounts.iter().filter(|mount| mount.kind == MountKind::Cover) {
+    for cover in layout
+        .mounts
+        .iter()
+        .filter(|mount| mount.kind == MountKind::Cover)
+    {
         guards.anchor(&cover.path, None, Rule::HiddenPath);
     }
     if site.terms.denies(EffectClass::SecretAccess) {
@@ -57,10 +61,12 @@ pub(super) fn place(
     }
     if let Network::Gateway(_) = network {
         let bundles = places::CA_BUNDLES.map(|path| (path, CellFile::Authority));
-        for (path, file) in
-            [("/etc/resolv.conf", CellFile::Resolver), ("/etc/hosts", CellFile::Hosts)]
-                .into_iter()
-                .chain(bundles)
+        for (path, file) in [
+            ("/etc/resolv.conf", CellFile::Resolver),
+            ("/etc/hosts", CellFile::Hosts),
+        ]
+        .into_iter()
+        .chain(bundles)
         {
             let found = site.resolve(path);
             if found.entry == Entry::File {
@@ -102,7 +108,9 @@ impl Guards<'_> {
             self.put(path, kind, rule);
         }
         for folder in path.ancestors().skip(1) {
-            if self.writable_root(folder).is_some_and(|root| root != folder)
+            if self
+                .writable_root(folder)
+                .is_some_and(|root| root != folder)
                 && self.site.files.entry(folder) == Entry::Folder
             {
                 self.put(folder, GuardKind::Pinned, rule);
@@ -135,7 +143,11 @@ impl Guards<'_> {
     fn protect(&mut self, path: impl AsRef<Path>, rule: impl Into<Rule>) -> Done {
         let (found, rule) = (self.site.resolve(path), rule.into());
         if self.writable_root(&found.path).is_some() {
-            self.anchor(&found.path, found.exists().then_some(GuardKind::ReadOnly), rule);
+            self.anchor(
+                &found.path,
+                found.exists().then_some(GuardKind::ReadOnly),
+                rule,
+            );
             if !found.exists() {
                 self.watched.entry(found.path.clone()).or_insert(rule);
             }
@@ -153,7 +165,12 @@ impl Guards<'_> {
     fn protect_worktree(&mut self) -> Done {
         let site = self.site;
         let worktree = &site.worktree.path;
-        let by_policy = site.policy.files.protect.iter().map(|path| path.0.as_path());
+        let by_policy = site
+            .policy
+            .files
+            .protect
+            .iter()
+            .map(|path| path.0.as_path());
         for name in places::PROTECTED.iter().map(Path::new).chain(by_policy) {
             self.protect(worktree.join(name), Rule::ProtectedPath)?;
             self.protect_link_targets(&worktree.join(name))?;
@@ -167,7 +184,9 @@ impl Guards<'_> {
         }
         if site.terms.denies(EffectClass::PackageInstall) {
             let trees = places::INSTALL_TREES.iter().map(|tree| worktree.join(tree));
-            let prefixes = places::HOME_PREFIXES.iter().filter_map(|prefix| site.in_home(prefix));
+            let prefixes = places::HOME_PREFIXES
+                .iter()
+                .filter_map(|prefix| site.in_home(prefix));
             let active = site.place("VIRTUAL_ENV").map(Path::to_path_buf);
             for path in trees
                 .chain(prefixes)
@@ -193,7 +212,10 @@ impl Guards<'_> {
     fn protect_link_targets(&mut self, folder: &Path) -> Done {
         let folder = self.site.resolve(folder).path;
         let names = self.site.files.links(&folder);
-        for name in names.iter().filter(|name| !name.as_encoded_bytes().ends_with(b".sample")) {
+        for name in names
+            .iter()
+            .filter(|name| !name.as_encoded_bytes().ends_with(b".sample"))
+        {
             self.protect(folder.join(name), Rule::ProtectedPath)?;
         }
         Ok(())
@@ -204,8 +226,12 @@ impl Guards<'_> {
         let covers = |(guarded, (kind, _)): (&PathBuf, &(GuardKind, Rule))| {
             path.starts_with(guarded) && *kind >= GuardKind::ReadOnly
         };
-        let covering: Vec<&PathBuf> =
-            self.placed.iter().filter(|guard| covers(*guard)).map(|(guarded, _)| guarded).collect();
+        let covering: Vec<&PathBuf> = self
+            .placed
+            .iter()
+            .filter(|guard| covers(*guard))
+            .map(|(guarded, _)| guarded)
+            .collect();
         let by_policy = self
             .site
             .policy
@@ -240,14 +266,27 @@ impl Guards<'_> {
             Some(GuardKind::ReadOnly) => !matches!(kind, GuardKind::Pinned | GuardKind::ReadOnly),
             _ => true,
         };
-        let guards = self.placed.iter().filter(|(path, (kind, _))| needed(path, *kind));
-        let watched = self.watched.iter().filter(|(path, _)| needed(path, GuardKind::ReadOnly));
+        let guards = self
+            .placed
+            .iter()
+            .filter(|(path, (kind, _))| needed(path, *kind));
+        let watched = self
+            .watched
+            .iter()
+            .filter(|(path, _)| needed(path, GuardKind::ReadOnly));
         Placed {
             guards: guards
-                .map(|(path, (kind, rule))| Guard { path: path.into(), kind: *kind, rule: *rule })
+                .map(|(path, (kind, rule))| Guard {
+                    path: path.into(),
+                    kind: *kind,
+                    rule: *rule,
+                })
                 .collect(),
             watched: watched
-                .map(|(path, rule)| Watched { path: path.into(), rule: *rule })
+                .map(|(path, rule)| Watched {
+                    path: path.into(),
+                    rule: *rule,
+                })
                 .collect(),
             other_worktrees: self.other_worktrees,
             included: self.included.into_iter().map(Into::into).collect(),
@@ -259,13 +298,21 @@ impl Guards<'_> {
 fn env_files(site: &Site) -> Vec<Resolved> {
     const FOLDERS: usize = 64;
     const NAMES: usize = 256;
-    const USUAL: [&str; 6] =
-        [".env", ".env.local", ".env.development", ".env.production", ".env.staging", ".env.test"];
+    const USUAL: [&str; 6] = [
+        ".env",
+        ".env.local",
+        ".env.development",
+        ".env.production",
+        ".env.staging",
+        ".env.test",
+    ];
     const TEMPLATES: [&str; 4] = [".example", ".sample", ".template", ".dist"];
     const SKIPPED: [&str; 4] = ["node_modules", "target", "venv", "vendor"];
     let (mut found, mut queue) = (Vec::new(), VecDeque::from([site.worktree.path.clone()]));
     for _ in 0..FOLDERS {
-        let Some(folder) = queue.pop_front() else { break };
+        let Some(folder) = queue.pop_front() else {
+            break;
+        };
         let mut names = site.files.list(&folder, NAMES).unwrap_or_default();
         if names.len() == NAMES {
             names.extend(USUAL.map(Into::into));

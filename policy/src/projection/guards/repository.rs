@@ -38,7 +38,10 @@ impl Guards<'_> {
             Members::Each(others) => linked.extend(others),
         }
         let mut owners = BTreeSet::from([common, &repository.git_dir]);
-        for git_dir in linked.iter().filter(|git_dir| **git_dir != repository.git_dir) {
+        for git_dir in linked
+            .iter()
+            .filter(|git_dir| **git_dir != repository.git_dir)
+        {
             match git::checkout_of(site.files, git_dir) {
                 Some(checkout) if self.writable_root(&checkout).is_some() => {
                     self.protect_dot_git(&checkout)?;
@@ -46,7 +49,8 @@ impl Guards<'_> {
                 }
                 checkout => {
                     self.protect(git_dir.join("modules"), Rule::ProtectedPath)?;
-                    self.other_worktrees.extend(checkout.map(|_| git_dir.into()));
+                    self.other_worktrees
+                        .extend(checkout.map(|_| git_dir.into()));
                 }
             }
         }
@@ -94,7 +98,11 @@ impl Guards<'_> {
                 self.protect_dot_git(&checkout)?;
             }
             // With a config, a folder on the way would pass for a git directory, and end the search.
-            for folder in git_dir.ancestors().skip(1).take_while(|it| it.starts_with(&modules)) {
+            for folder in git_dir
+                .ancestors()
+                .skip(1)
+                .take_while(|it| it.starts_with(&modules))
+            {
                 if site.files.entry(&folder.join("config")) == Entry::Absent {
                     self.protect(folder.join("config"), Rule::ProtectedPath)?;
                 }
@@ -108,14 +116,17 @@ impl Guards<'_> {
         const MOST: usize = 512;
         let mut checkouts = VecDeque::from([self.site.worktree.path.clone()]);
         for _ in 0..MOST {
-            let Some(checkout) = checkouts.pop_front() else { break };
+            let Some(checkout) = checkouts.pop_front() else {
+                break;
+            };
             let list = self
                 .site
                 .files
                 .read(&self.site.resolve(checkout.join(".gitmodules")).path)
                 .unwrap_or_default();
-            for setting in
-                git::settings(&list).filter(|setting| setting.is("submodule", "path")).take(MOST)
+            for setting in git::settings(&list)
+                .filter(|setting| setting.is("submodule", "path"))
+                .take(MOST)
             {
                 let inner = self.site.resolve(checkout.join(setting.path())).path;
                 let dot_git = self.site.resolve(inner.join(".git"));
@@ -137,8 +148,11 @@ impl Guards<'_> {
     fn protect_git_dir(&mut self, git_dir: &Path, checkout: &Path) -> Done {
         let site = self.site;
         let fixed_remotes = site.terms.denies(EffectClass::WorkspaceMutation);
-        let config_rule =
-            if fixed_remotes { EffectClass::WorkspaceMutation.into() } else { Rule::ProtectedPath };
+        let config_rule = if fixed_remotes {
+            EffectClass::WorkspaceMutation.into()
+        } else {
+            Rule::ProtectedPath
+        };
         self.protect(git_dir.join("config"), config_rule)?;
         for name in ["config.worktree", "hooks", "commondir"] {
             self.protect(git_dir.join(name), Rule::ProtectedPath)?;
@@ -170,8 +184,9 @@ impl Guards<'_> {
             Ok(part) => site.in_home(part).unwrap_or_default(),
             Err(_) => base.join(path),
         };
-        let global =
-            [".gitconfig", ".config/git/config"].iter().filter_map(|file| site.in_home(file));
+        let global = [".gitconfig", ".config/git/config"]
+            .iter()
+            .filter_map(|file| site.in_home(file));
         let own = [git_dir.join("config"), git_dir.join("config.worktree")];
         let mut files: VecDeque<PathBuf> =
             global.chain(["/etc/gitconfig".into()]).chain(own).collect();

@@ -70,7 +70,9 @@ fn keep_latest(list: &mut VecDeque<Notable>, row: &Row) -> Result<()> {
 impl Reader<'_> {
     pub fn report(&self, query: &MakeReport) -> Result<Page, Error> {
         let summary = self.summarise(query.since_ms).map_err(failed)?;
-        Ok(Page { html: page::render(&summary, self).into_string() })
+        Ok(Page {
+            html: page::render(&summary, self).into_string(),
+        })
     }
 
     fn summarise(&self, since: Option<i64>) -> Result<Summary> {
@@ -90,7 +92,10 @@ impl Reader<'_> {
                     }
                 }
                 EventKind::Denial => {
-                    *summary.by_rule.entry(row.rule.unwrap_or_default().into()).or_default() += 1;
+                    *summary
+                        .by_rule
+                        .entry(row.rule.unwrap_or_default().into())
+                        .or_default() += 1;
                     *summary.by_hour.entry(row.time / HOUR_MS).or_default() += 1;
                 }
                 EventKind::RunEnd => {

@@ -20,7 +20,10 @@ fn text(value: &Value) -> String {
 }
 
 pub fn render(summary: &Summary, reader: &Reader) -> Markup {
-    let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
+    let host = rustix::system::uname()
+        .nodename()
+        .to_string_lossy()
+        .into_owned();
     let denials: u64 = summary.by_rule.values().sum();
     html! {
         (DOCTYPE)
@@ -61,15 +64,30 @@ pub fn render(summary: &Summary, reader: &Reader) -> Markup {
 }
 
 fn over_time(summary: &Summary) -> Markup {
-    let (first, last) =
-        summary.span.map_or((0, 0), |(first, last)| (first / HOUR_MS, last / HOUR_MS));
+    let (first, last) = summary
+        .span
+        .map_or((0, 0), |(first, last)| (first / HOUR_MS, last / HOUR_MS));
     let first = first.min(last - 23);
     let hours = (last - first) / MOST_BARS + 1;
     let bars: Vec<(i64, u64)> = (first..=last)
         .step_by(hours as usize)
-        .map(|from| (from, summary.by_hour.range(from..from + hours).map(|(_, count)| count).sum()))
+        .map(|from| {
+            (
+                from,
+                summary
+                    .by_hour
+                    .range(from..from + hours)
+                    .map(|(_, count)| count)
+                    .sum(),
+            )
+        })
         .collect();
-    let highest = bars.iter().map(|(_, count)| *count).max().unwrap_or(0).max(1);
+    let highest = bars
+        .iter()
+        .map(|(_, count)| *count)
+        .max()
+        .unwrap_or(0)
+        .max(1);
     html! {
         figure #over-time {
             figcaption { "Over time, " @if hours == 1 { "by the hour" } @else { (hours) " hours a bar" } ". The highest is " (highest) "." }
@@ -122,8 +140,13 @@ fn table<'a>(
 
 fn outcome(run: &Notable, reader: &Reader) -> Markup {
     let list = |name: &str| run.detail[name].as_array().into_iter().flatten();
-    let command: String =
-        list("argv").map(text).collect::<Vec<_>>().join(" ").chars().take(300).collect();
+    let command: String = list("argv")
+        .map(text)
+        .collect::<Vec<_>>()
+        .join(" ")
+        .chars()
+        .take(300)
+        .collect();
     html! {
         code { (command) }
         @if let Some(number) = run.run { " " span.quiet { (reader.store.run_id(number)) } }
@@ -152,8 +175,10 @@ fn change(change: &Notable) -> Markup {
 }
 
 fn describe(digest: &str, runs: u64, posture: &Posture, is_open: bool) -> Markup {
-    let (allowed, limited): (Vec<_>, Vec<_>) =
-        posture.classes.iter().partition(|(_, stance)| stance.decision == Decision::Allow);
+    let (allowed, limited): (Vec<_>, Vec<_>) = posture
+        .classes
+        .iter()
+        .partition(|(_, stance)| stance.decision == Decision::Allow);
     html! {
         details.posture open[is_open] {
             summary { b { (posture.mode) } " in " code { (posture.worktree) } " as " (user_name(posture.user.uid)) ": " (runs) @if runs == 1 { " run" } @else { " runs" } }
