@@ -41,5 +41,5 @@ def test_links_lead_somewhere():
 
 
 def test_every_method_is_documented():
-    methods = re.findall(r'^    "([a-z_.]+)": \w+ =>', (SOURCE / "client/rust/src/protocol/mod.rs").read_text(), re.M)
+    methods = re.findall(r'^    "([a-z_.]+)": \w+ =>', (SOURCE / "protocol/src/api/mod.rs").read_text(), re.M)
     assert len(methods) > 30 and all(f"`{method}`" in (SOURCE / "docs/protocol.md").read_text() for method in methods)

@@ -8,7 +8,7 @@ use anyhow::Result;
 use pinfold_client::protocol::{GetPosture, GetProfile, ModeProfile, SealedPosture};
 use pinfold_policy::harness::Surface;
 use pinfold_policy::posture::{GuardKind, Network};
-use pinfold_policy::{Bytes, EffectClass, Limits, Mode, OsText, Policy, Request, Terms};
+use pinfold_policy::{Bytes, EffectClass, Limits, Mode, OsText, Pattern, Policy, Request, Terms};
 
 use crate::{link, output, prove};
 
@@ -29,6 +29,9 @@ pub struct Choice {
     /// Add a set of exceptions: shell, git-auth, claude-code, or one from the policy
     #[arg(long = "preset", value_name = "NAME", value_delimiter = ',')]
     presets: Vec<String>,
+    /// Keep tools from changing what matches this .gitignore pattern
+    #[arg(long, value_name = "PATTERN")]
+    protect: Vec<Pattern>,
     /// The policy to use when there is no daemon
     #[arg(long, value_name = "FILE")]
     pub policy: Option<PathBuf>,
@@ -77,6 +80,7 @@ impl Choice {
             mode: self.mode,
             deny: self.deny.into(),
             presets: self.presets,
+            protect: self.protect,
             limits,
             env: environment(),
         })

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use pinfold_client::Client;
 use pinfold_client::protocol::*;
-use pinfold_policy::{Autonomy, ClassSet, EffectClass, Mode};
+use pinfold_policy::{Autonomy, ClassSet, EffectClass, Mode, Pattern};
 use pinfold_supervisor::accounts::user_name;
 
 use crate::{link, output};
@@ -42,6 +42,9 @@ enum Action {
         /// A class of the gateway that needs an approval each time
         #[arg(long, value_name = "CLASS", value_delimiter = ',')]
         ask: Vec<EffectClass>,
+        /// Keep tools from changing what matches this .gitignore pattern
+        #[arg(long, value_name = "PATTERN")]
+        protect: Vec<Pattern>,
     },
     /// Change the mode from the next run, and end what earlier runs left in the background
     #[command(after_help = "Example:\n  pinfold space set-mode work chat")]
@@ -76,6 +79,7 @@ impl Args {
                 mode,
                 deny,
                 ask,
+                protect,
             } => {
                 let worktree = worktree
                     .map_or_else(link::default_worktree, |path| {
@@ -88,6 +92,7 @@ impl Args {
                     mode,
                     deny: deny.into(),
                     ask: ask.into(),
+                    protect,
                 })?
             }
             Action::SetMode { name, mode } => client.call(&SetMode { name, mode })?,
@@ -137,6 +142,7 @@ fn print(spaces: &[Space]) -> Result<()> {
                    worktree,
                    terms,
                    cells,
+                   ..
                }: &Space| {
         let name = if *owner == own {
             name.clone()

@@ -281,13 +281,8 @@ pub enum PolicyPath {
     SshAgent,
 }
 
-/// Patterns are refused, because a pattern taken as a name would quietly match nothing.
-fn literal(text: &str) -> Result<PathBuf, String> {
-    if text.contains(['*', '?', '\0']) || text.trim() != text {
-        return Err(format!(
-            "{text:?} is not a plain path; name a file or folder, without wildcards or outer spaces"
-        ));
-    }
+/// What a shell would expand is not, and would quietly match nothing.
+pub(crate) fn reject_expansions(text: &str) -> Result<(), String> {
     let is_variable =
         |rest: &str| rest.starts_with(|it: char| it == '{' || it.is_ascii_uppercase());
     let is_list = |rest: &str| {
@@ -299,6 +294,17 @@ fn literal(text: &str) -> Result<PathBuf, String> {
             "{text:?} holds a variable or a list in braces, which are not expanded; write each path out, with ~ for the home folder"
         ));
     }
+    Ok(())
+}
+
+/// Patterns are refused, because a pattern taken as a name would quietly match nothing.
+fn literal(text: &str) -> Result<PathBuf, String> {
+    if text.contains(['*', '?', '\0']) || text.trim() != text {
+        return Err(format!(
+            "{text:?} is not a plain path; name a file or folder, without wildcards or outer spaces"
+        ));
+    }
+    reject_expansions(text)?;
     if text.contains('\\') {
         return Err(format!(
             "{text:?} holds a backslash; separate folders with /"

@@ -42,6 +42,37 @@ pub struct Posture {
     pub agent_socket: bool,
 }
 
+/// What the trail shows of a stored posture. Every release's postures have these members.
+#[derive(Debug, Deserialize)]
+pub struct Summary {
+    pub mode: Mode,
+    pub worktree: OsText,
+    pub worktree_writable: bool,
+    pub user: Identity,
+    pub platform: Platform,
+    pub classes: BTreeMap<EffectClass, Stance>,
+    pub exceptions: Vec<String>,
+    pub landlock: LandlockSummary,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct LandlockSummary {
+    pub abi: u8,
+}
+
+impl Summary {
+    pub fn decided(&self, decision: Decision) -> ClassSet {
+        decided(&self.classes, decision)
+    }
+}
+
+fn decided(classes: &BTreeMap<EffectClass, Stance>, decision: Decision) -> ClassSet {
+    let chosen = classes
+        .iter()
+        .filter(|(_, stance)| stance.decision == decision);
+    chosen.map(|(class, _)| *class).collect()
+}
+
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Stance {
     pub decision: Decision,
@@ -237,11 +268,7 @@ impl Posture {
     }
 
     pub fn decided(&self, decision: Decision) -> ClassSet {
-        self.classes
-            .iter()
-            .filter(|(_, stance)| stance.decision == decision)
-            .map(|(class, _)| *class)
-            .collect()
+        decided(&self.classes, decision)
     }
 
     pub fn mount_of(&self, path: &Path) -> Option<&Mount> {

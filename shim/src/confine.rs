@@ -8,9 +8,9 @@ use nix::sched::{CloneFlags, unshare};
 use pinfold_policy::posture::Network;
 use rustix::process::{self, DumpableBehavior, Resource, Rlimit, Signal};
 
-use crate::protocol::Plan;
-use crate::syscalls::Keys;
 use crate::{filter, guards, mounts, network, privileges, ruleset, seeds, sys};
+use pinfold_protocol::shim::Plan;
+use pinfold_protocol::syscalls::Keys;
 
 pub struct Cell {
     pub keys: Keys,

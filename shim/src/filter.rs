@@ -19,7 +19,7 @@ use seccompiler::{
 };
 
 use crate::sys;
-use crate::syscalls::{Keys, Test, table};
+use pinfold_protocol::syscalls::{Keys, Test, table};
 
 /// seccompiler has no notify action, so this one stands in and is rewritten.
 const MARKER: SeccompAction = SeccompAction::Trace(0);

@@ -11,24 +11,22 @@ mod mounts;
 mod network;
 mod pins;
 mod privileges;
-pub mod protocol;
 mod ruleset;
 mod runs;
 mod seeds;
 #[allow(unsafe_code)]
 pub mod sys;
-pub mod syscalls;
 mod terminal;
 
 use std::os::fd::AsFd;
 
 pub use filter::try_filter;
 pub use mounts::try_proc;
-use pinfold_wire::Inbox;
+use pinfold_protocol::wire::Inbox;
 pub use pins::Pins;
 pub use ruleset::usable_abi;
 
-use crate::protocol::{MAX_ORDER, Notice, Plan};
+use pinfold_protocol::shim::{MAX_ORDER, Notice, Plan};
 
 /// The `argv[0]` under which the `pinfold` binary is the shim.
 pub const NAME: &std::ffi::CStr = c"pinfold-shim";
@@ -40,7 +38,7 @@ pub fn main() -> u8 {
     match serve() {
         Ok(()) => 0,
         Err(error) => {
-            _ = pinfold_wire::send(
+            _ = pinfold_protocol::wire::send(
                 rustix::stdio::stdin(),
                 &Notice::Broken(format!("{error:#}")),
                 &[],
@@ -62,7 +60,7 @@ fn serve() -> anyhow::Result<()> {
     let plan: Plan = inbox.receive(control)?;
     let cell = confine::confine(&plan, isolated)?;
     let handed: Vec<_> = cell.for_supervisor.iter().map(AsFd::as_fd).collect();
-    pinfold_wire::send(control, &Notice::Ready, &handed)?;
+    pinfold_protocol::wire::send(control, &Notice::Ready, &handed)?;
     drop(cell.for_supervisor);
     let launcher = launch::Launcher {
         keys: cell.keys,

@@ -17,9 +17,9 @@ use rustix::mount::{
 };
 
 use crate::guards::{HIDDEN_FILE, HIDDEN_FOLDER};
-use crate::protocol::Plan;
 use crate::sys::{Reach, set_mount_flags};
 use crate::{Pins, privileges};
+use pinfold_protocol::shim::Plan;
 
 pub const READ_ONLY: Attr = Attr::MOUNT_ATTR_RDONLY;
 const INERT: Attr = Attr::MOUNT_ATTR_NOSUID.union(Attr::MOUNT_ATTR_NODEV);

@@ -7,8 +7,8 @@ use anyhow::{Context, Result};
 use nix::sched::{CloneFlags, unshare};
 use rustix::net::{AddressFamily, SocketType, socket};
 
-use crate::protocol::Plan;
 use crate::sys;
+use pinfold_protocol::shim::Plan;
 
 fn handle() -> std::io::Result<OwnedFd> {
     Ok(socket(AddressFamily::INET, SocketType::DGRAM, None)?)

@@ -9,12 +9,12 @@ use anyhow::{Context, Result};
 use nix::sys::signal::{SigSet, Signal, kill, killpg};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::Pid;
-use pinfold_wire::Inbox;
+use pinfold_protocol::wire::Inbox;
 use rustix::event::{PollFd, PollFlags, poll};
 
 use crate::launch::Launcher;
-use crate::protocol::{Exit, Notice, Order, Start, Stream, Tag};
 use crate::sys::{self, Waited};
+use pinfold_protocol::shim::{Exit, Notice, Order, Start, Stream, Tag};
 
 /// If killed processes have not gone by then, the whole cell ends instead.
 const KILL_PATIENCE: Duration = Duration::from_secs(5);
@@ -72,7 +72,7 @@ pub fn serve(control: BorrowedFd, mut inbox: Inbox, launcher: Launcher) -> Resul
 
 impl Runs<'_> {
     fn tell(&self, notice: &Notice) -> io::Result<()> {
-        pinfold_wire::send(self.control, notice, &[])
+        pinfold_protocol::wire::send(self.control, notice, &[])
     }
 
     fn obey(&mut self, order: Order, inbox: &mut Inbox) -> Result<()> {
@@ -120,7 +120,7 @@ impl Runs<'_> {
                     },
                 );
                 if let Some(master) = master {
-                    pinfold_wire::send(
+                    pinfold_protocol::wire::send(
                         self.control,
                         &Notice::Terminal(start.tag),
                         &[master.as_fd()],

@@ -13,8 +13,8 @@ use pinfold_policy::OsText;
 use rustix::pty::{self, OpenptFlags};
 use rustix::termios::{self, InputModes, OptionalActions, Winsize};
 
-use crate::protocol::status_for;
 use crate::sys::{self, Exec, Step};
+use pinfold_protocol::shim::status_for;
 
 pub struct Pty {
     pub master: OwnedFd,

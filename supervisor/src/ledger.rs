@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use pinfold_client::protocol::EventKind;
 use pinfold_policy::{Denial, Redactor, Rule};
-use pinfold_shim::protocol::{Start, Tag};
+use pinfold_protocol::api::EventKind;
+use pinfold_protocol::shim::{Start, Tag};
 use serde::Serialize;
 use serde_json::json;
 use tokio::sync::mpsc::UnboundedSender;

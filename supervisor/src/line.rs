@@ -4,7 +4,7 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
-use pinfold_wire::Inbox;
+use pinfold_protocol::wire::Inbox;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::sync::Mutex;
@@ -46,7 +46,7 @@ impl Line {
         let _turn = self.writing.lock().await;
         let (mut rest, mut waiter) = (line, None);
         while !rest.is_empty() {
-            match pinfold_wire::send_some(&self.socket, rest, fds) {
+            match pinfold_protocol::wire::send_some(&self.socket, rest, fds) {
                 Ok(sent) => (rest, fds) = (&rest[sent..], &[]),
                 Err(error) if error.kind() != io::ErrorKind::WouldBlock => return Err(error),
                 Err(_) => match &waiter {

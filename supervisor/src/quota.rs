@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use pinfold_client::protocol::{Code, Error};
+use pinfold_protocol::api::{Code, Error};
 
 #[derive(Default, Clone)]
 pub struct Quota(Arc<Mutex<HashMap<u32, usize>>>);

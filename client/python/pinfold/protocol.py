@@ -34,6 +34,7 @@ class RunOptions(TypedDict, total=False):
     mode: Mode
     deny: Sequence[str]
     presets: Sequence[str]
+    protect: Sequence[str]
     limits: Mapping[str, str | int]
     cwd: Word
     env: Mapping[str, Word]
@@ -51,6 +52,8 @@ class Denial:
     hint: str
 
     def __str__(self) -> str:
+        if self.operation == "hold":
+            return f"held {self.rule}: {self.target}. {self.hint}"
         return f"denied {self.rule}: {self.operation} {self.target}. {self.hint}"
 
 
@@ -203,9 +206,10 @@ class Methods(ABC, Generic[Answer]):
         mode: Mode = "chat",
         deny: Sequence[str] = (),
         ask: Sequence[str] = (),
+        protect: Sequence[str] = (),
     ) -> Answer:
         folder = os.fsencode(os.path.abspath(worktree))
-        return self.call("space.create", name=name, worktree=folder, mode=mode, deny=deny, ask=ask)
+        return self.call("space.create", name=name, worktree=folder, mode=mode, deny=deny, ask=ask, protect=protect)
 
     def set_mode(self, space: str, mode: Mode) -> Answer:
         return self.call("space.set_mode", name=space, mode=mode)
@@ -228,3 +232,16 @@ class Methods(ABC, Generic[Answer]):
 
     def decide(self, approval_id: int, decision: Literal["approve", "reject"]) -> Answer:
         return self.call("approvals.decide", id=approval_id, decision=decision)
+
+    def list_held(self, space: str) -> Answer:
+        """The tools' own versions of protected files, which the host does not have."""
+        return self.call("held.list", space=space)
+
+    def diff_held(self, space: str, paths: Sequence[Word] = ()) -> Answer:
+        return self.call("held.diff", space=space, paths=list(map(_word, paths)))
+
+    def accept_held(self, space: str, paths: Sequence[Word] = (), *, all: bool = False) -> Answer:
+        return self.call("held.accept", space=space, paths=list(map(_word, paths)), all=all)
+
+    def drop_held(self, space: str, paths: Sequence[Word] = (), *, all: bool = False) -> Answer:
+        return self.call("held.drop", space=space, paths=list(map(_word, paths)), all=all)

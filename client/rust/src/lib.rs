@@ -11,14 +11,14 @@
 //! ```
 #![forbid(unsafe_code)]
 
-pub mod protocol;
+pub use pinfold_protocol::api as protocol;
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 
-use pinfold_wire::Inbox;
+use pinfold_protocol::wire::Inbox;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
@@ -138,7 +138,7 @@ impl Client {
     }
 
     fn send<C: Call>(&self, id: Option<u64>, params: &C, fds: &[BorrowedFd]) -> io::Result<()> {
-        match pinfold_wire::send(&self.socket, &Outgoing::new(id, params), fds) {
+        match pinfold_protocol::wire::send(&self.socket, &Outgoing::new(id, params), fds) {
             // A supervisor that turns a connection away says why first, and that is still to be read.
             Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
             sent => sent,

@@ -4,7 +4,8 @@ use std::collections::HashMap;
 
 use anyhow::Result;
 use pinfold_client::protocol::RunRecord;
-use pinfold_policy::{Decision, Posture};
+use pinfold_policy::Decision;
+use pinfold_policy::posture::Summary;
 use pinfold_supervisor::accounts::user_name;
 use serde_json::Value;
 use serde_json::value::RawValue;
@@ -96,6 +97,7 @@ fn summary(event: &Value) -> String {
         "policy" if event["file"].is_null() => "the default policy".into(),
         "policy" => format!("{} {}", of("file"), of("digest")),
         "approval" => format!("{} {} {}", of("type"), of("approval"), of("status")),
+        "held" => format!("{} {}", of("action"), of("path")),
         "pruned" => format!("{} events, through number {}", of("events"), of("through")),
         _ => format!("{} events: {}", of("events"), of("why")),
     }
@@ -166,7 +168,7 @@ pub fn run(record: &RunRecord) -> Result<()> {
         ("Posture", text(&start["posture"])),
     ]);
     if let Some(posture) = &record.posture {
-        let posture: Posture = serde_json::from_str(posture.get())?;
+        let posture: Summary = serde_json::from_str(posture.get())?;
         facts.push((
             "Worktree",
             format!(

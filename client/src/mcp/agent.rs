@@ -49,6 +49,7 @@ async fn default_space(calls: &Calls) -> Result<String> {
     );
     match calls
         .call(&CreateSpace {
+            protect: Vec::new(),
             name: name.clone(),
             worktree: worktree.into(),
             mode: None,

@@ -25,7 +25,7 @@ struct Pending<'a>(&'a Shared, u64);
 impl Drop for Pending<'_> {
     fn drop(&mut self) {
         if self.0.waiting.lock().remove(&self.1).is_some() {
-            _ = pinfold_wire::encode(&Outgoing::new(
+            _ = pinfold_protocol::wire::encode(&Outgoing::new(
                 None,
                 &Cancel {
                     request: self.1.into(),
@@ -81,7 +81,7 @@ impl Calls {
 
     pub async fn call<C: Call>(&self, call: &C) -> Result<C::Answer, Error> {
         let (id, (waiter, answer)) = (self.0.last_id.fetch_add(1, Relaxed), oneshot::channel());
-        let line = pinfold_wire::encode(&Outgoing::new(Some(id), call))?;
+        let line = pinfold_protocol::wire::encode(&Outgoing::new(Some(id), call))?;
         if line.len() > MAX_MESSAGE {
             return Err(Code::TOO_LARGE.because("the arguments are longer than 8 MiB"));
         }

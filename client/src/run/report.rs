@@ -98,7 +98,7 @@ impl ReportFile {
 
     pub fn write(mut self, report: &Report) -> Result<()> {
         let file = self.stream.take().map_or_else(|| self.create_plain(), Ok)?;
-        super::relay::write_all(file.as_fd(), &pinfold_wire::encode(report)?)
+        super::relay::write_all(file.as_fd(), &pinfold_protocol::wire::encode(report)?)
             .context("cannot write the report")
     }
 }

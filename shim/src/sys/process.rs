@@ -12,8 +12,8 @@ use nix::sys::signal::SigSet;
 use nix::unistd::Pid;
 
 use super::checked;
-use crate::protocol::{Exit, TAG_RESOURCE, Tag};
-use crate::syscalls::Keys;
+use pinfold_protocol::shim::{Exit, TAG_RESOURCE, Tag};
+use pinfold_protocol::syscalls::Keys;
 
 #[derive(Clone, Copy)]
 pub enum Program<'a> {

@@ -5,9 +5,9 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::task::Poll;
 
-use pinfold_client::protocol::{Code, Error, MAX_MESSAGE};
 use pinfold_policy::harness::MAX_ARGUMENTS;
-use pinfold_wire::Inbox;
+use pinfold_protocol::api::{Code, Error, MAX_MESSAGE};
+use pinfold_protocol::wire::Inbox;
 use serde::Deserialize;
 use serde::de::Error as _;
 use serde_json::Value;
@@ -55,7 +55,11 @@ fn response(id: &Value, answer: Answer) -> String {
 }
 
 pub fn turn_away(socket: UnixStream, error: Error) {
-    _ = pinfold_wire::send_some(&socket, response(&Value::Null, Err(error)).as_bytes(), &[]);
+    _ = pinfold_protocol::wire::send_some(
+        &socket,
+        response(&Value::Null, Err(error)).as_bytes(),
+        &[],
+    );
     foreign::close(socket);
 }
 

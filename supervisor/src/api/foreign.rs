@@ -8,7 +8,7 @@ use std::sync::mpsc;
 
 use nix::sched::{CloneFlags, unshare};
 use parking_lot::Mutex;
-use pinfold_wire::Inbox;
+use pinfold_protocol::wire::Inbox;
 use rustix::net::Shutdown;
 
 /// What waits to be dropped, as no thread could be had when it came.

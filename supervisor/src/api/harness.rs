@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use pinfold_client::protocol::*;
 use pinfold_policy::harness::Surface;
 use pinfold_policy::{Mode, Request, Terms};
+use pinfold_protocol::api::*;
 use serde_json::Value;
 
 use super::Session;

@@ -3,9 +3,9 @@
 use std::pin::Pin;
 use std::sync::Arc;
 
-use pinfold_client::protocol::*;
 use pinfold_policy::{Policy, UnknownName, harness};
-use pinfold_wire::Inbox;
+use pinfold_protocol::api::*;
+use pinfold_protocol::wire::Inbox;
 use serde::Serialize;
 use serde_json::Value;
 use serde_json::value::RawValue;

@@ -12,8 +12,8 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::Arc;
 use std::time::Duration;
 
-use pinfold_client::protocol::{Code, Error};
 use pinfold_policy::host::Identity;
+use pinfold_protocol::api::{Code, Error};
 pub use session::Session;
 use tokio_util::sync::CancellationToken;
 

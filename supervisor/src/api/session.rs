@@ -6,8 +6,8 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use pinfold_client::protocol::{Code, Error};
 use pinfold_policy::host::Identity;
+use pinfold_protocol::api::{Code, Error};
 use serde::Serialize;
 use serde_json::Value;
 use tokio_util::sync::CancellationToken;
@@ -65,7 +65,7 @@ impl Session {
     }
 
     pub async fn notify(&self, method: &'static str, params: &impl Serialize) {
-        match pinfold_wire::encode(&Notification {
+        match pinfold_protocol::wire::encode(&Notification {
             jsonrpc: "2.0",
             method,
             params,

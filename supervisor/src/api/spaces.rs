@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use pinfold_client::protocol::*;
 use pinfold_policy::{Autonomy, Mode, SpaceTerms};
+use pinfold_protocol::api::*;
 
 use super::Session;
 use crate::run;
@@ -25,6 +25,7 @@ impl Session {
         let Definition {
             worktree,
             terms,
+            protect,
             owner,
             ..
         } = space.definition;
@@ -33,6 +34,7 @@ impl Session {
             owner: owner.uid,
             worktree,
             terms,
+            protect,
             cells: self.supervisor.pool.count(space.id),
         }
     }
@@ -53,12 +55,14 @@ impl Session {
             worktree: Some(call.worktree),
             mode: Some(terms.mode),
             deny: terms.deny,
+            protect: call.protect.clone(),
             ..Run::default()
         };
         let worktree = run::posture(self, trial).await?.posture.worktree;
         let definition = Definition {
             worktree,
             terms,
+            protect: call.protect,
             owner: self.user.clone(),
             stops: 0,
         };

@@ -7,11 +7,11 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, bail};
 use parking_lot::Mutex;
-use pinfold_client::protocol::{Code, Error};
 use pinfold_policy::posture::Network;
+use pinfold_protocol::api::{Code, Error};
+use pinfold_protocol::shim::{Notice, Plan};
+use pinfold_protocol::wire::Inbox;
 use pinfold_shim::Pins;
-use pinfold_shim::protocol::{Notice, Plan};
-use pinfold_wire::Inbox;
 use rustix::process::Pid;
 use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
@@ -190,7 +190,7 @@ fn confine(
     }
 
     // A shim that failed early has said why, and that is worth more than the broken pipe.
-    _ = pinfold_wire::send(&control, plan, &[]);
+    _ = pinfold_protocol::wire::send(&control, plan, &[]);
     let mut inbox = Inbox::new(1 << 20);
     match inbox.receive(&control)? {
         Notice::Ready => {}

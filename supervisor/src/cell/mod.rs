@@ -13,10 +13,10 @@ use std::time::Instant;
 pub use cgroup::{Cgroup, Usage, controllers};
 pub use launch::Commission;
 use parking_lot::Mutex;
-use pinfold_client::protocol::{Code, Error};
 use pinfold_policy::posture::{Guard, GuardKind};
-use pinfold_shim::protocol::{Exit, NotStarted, Notice, Order, Start};
-use pinfold_wire::Inbox;
+use pinfold_protocol::api::{Code, Error};
+use pinfold_protocol::shim::{Exit, NotStarted, Notice, Order, Start};
+use pinfold_protocol::wire::Inbox;
 pub use pool::Pool;
 pub use shim::Image;
 use tokio::sync::Notify;
@@ -123,7 +123,7 @@ impl Cell {
         let sent = async {
             self.link
                 .line
-                .send(&pinfold_wire::encode(order)?, fds)
+                .send(&pinfold_protocol::wire::encode(order)?, fds)
                 .await
         };
         if sent.await.is_err() {

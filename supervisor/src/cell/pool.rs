@@ -5,8 +5,8 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use pinfold_client::protocol::Error;
 use pinfold_policy::SpaceTerms;
+use pinfold_protocol::api::Error;
 use tokio::sync::OnceCell;
 
 use super::shim::Spare;

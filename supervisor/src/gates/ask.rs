@@ -2,8 +2,8 @@
 
 use std::sync::{Arc, Weak};
 
-use pinfold_client::protocol::{ApprovalKind, ApprovalStatus, DEFAULT_AGENT, Error};
 use pinfold_policy::ClassSet;
+use pinfold_protocol::api::{ApprovalKind, ApprovalStatus, DEFAULT_AGENT, Error};
 use serde::Serialize;
 use serde_json::Value;
 

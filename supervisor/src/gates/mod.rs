@@ -4,9 +4,9 @@ mod ask;
 pub mod verbs;
 
 pub use ask::{Asker, Question};
-use pinfold_client::protocol::{Approval, ApprovalKind, ApprovalStatus, Code, Error};
 use pinfold_policy::Mode;
 use pinfold_policy::harness::Ruling;
+use pinfold_protocol::api::{Approval, ApprovalKind, ApprovalStatus, Code, Error};
 
 use crate::Supervisor;
 

@@ -1,11 +1,11 @@
 //! The verbs of the modes. Arguments are checked before anything is stored.
 
-use pinfold_client::protocol::{ApprovalKind, ApprovalStatus, Code, Error};
 use pinfold_policy::Mode;
 use pinfold_policy::harness::{
     self, Builtin, Confirm, ExitPlanMode, FieldError, Finalize, Finding, Orchestration, Plan,
     Question,
 };
+use pinfold_protocol::api::{ApprovalKind, ApprovalStatus, Code, Error};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};

@@ -27,7 +27,7 @@ use parking_lot::Mutex;
 use pinfold_policy::network::{Endpoint, GatewayRules, HostName};
 use pinfold_policy::posture::{CellFile, GATEWAY_ADDRESS, GATEWAY_PORT, Network};
 use pinfold_policy::{Posture, Rule};
-use pinfold_shim::protocol::Tag;
+use pinfold_protocol::shim::Tag;
 use presence::Presence;
 use rustix::process::Pid;
 use tokio::net::{TcpListener, UdpSocket};

@@ -1,10 +1,10 @@
 //! Turns what a request is into what happens to it, and records that.
 
 use hyper::http::request::Parts;
-use pinfold_client::protocol::EventKind;
 use pinfold_policy::network::Endpoint;
 use pinfold_policy::request::{Shape, Verdict};
 use pinfold_policy::{ClassSet, Decision, Denial, EffectClass, Redactor, Rule};
+use pinfold_protocol::api::EventKind;
 use serde_json::json;
 
 use super::Client;

@@ -10,12 +10,12 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use pinfold_client::protocol::{
+use pinfold_policy::{Denial, OsText, Posture, Rule};
+use pinfold_protocol::api::{
     Code, Error, EventKind, Finished, Modes, Progress, Report, Run, SealedPosture, Switched,
     Waiting,
 };
-use pinfold_policy::{Denial, OsText, Posture, Rule};
-use pinfold_shim::protocol::{Exit, NotStarted, Order, Start, Tag, status_for};
+use pinfold_protocol::shim::{Exit, NotStarted, Order, Start, Tag, status_for};
 pub use remote::{Control, Remote};
 use serde_json::{Value, json};
 pub use streams::{SparePipes, missing_descriptors, release};

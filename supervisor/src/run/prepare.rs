@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use pinfold_client::protocol::{Attach, Code, Error, LARGEST_MAX_OUTPUT, Run};
 use pinfold_policy::host::{Host, PLACE_VARIABLES};
 use pinfold_policy::posture::MountKind;
 use pinfold_policy::{OsText, Posture, Redactor, Request};
+use pinfold_protocol::api::{Attach, Code, Error, LARGEST_MAX_OUTPUT, Run};
 
 use crate::accounts;
 use crate::api::Session;

@@ -1,7 +1,7 @@
 //! A run's own events in the trail.
 
-use pinfold_client::protocol::{Error, EventKind, Report, Run};
 use pinfold_policy::{Denial, Redactor};
+use pinfold_protocol::api::{Error, EventKind, Report, Run};
 use serde_json::{Value, json};
 
 use super::prepare;

@@ -1,8 +1,8 @@
 //! A caller's hold on a run in progress.
 
 use nix::sys::signal::Signal;
-use pinfold_client::protocol::{Code, Error};
 use pinfold_policy::OsText;
+use pinfold_protocol::api::{Code, Error};
 use tokio::sync::{mpsc, oneshot};
 
 pub enum Control {

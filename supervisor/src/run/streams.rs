@@ -5,11 +5,11 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use pinfold_client::protocol::{
+use pinfold_policy::OsText;
+use pinfold_protocol::api::{
     Attach, Code, DEFAULT_MAX_OUTPUT, Error, Modes, Output, OutputStream, Run,
 };
-use pinfold_policy::OsText;
-use pinfold_shim::protocol::Stream;
+use pinfold_protocol::shim::Stream;
 use rustix::buffer::spare_capacity;
 use rustix::fs::OFlags;
 use rustix::pipe::{PipeFlags, pipe_with};

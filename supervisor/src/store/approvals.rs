@@ -2,8 +2,8 @@
 
 use std::str::FromStr;
 
-use pinfold_client::protocol::{Approval, ApprovalKind, ApprovalStatus, Code, Error, EventKind};
 use pinfold_policy::UnknownName;
+use pinfold_protocol::api::{Approval, ApprovalKind, ApprovalStatus, Code, Error, EventKind};
 use rusqlite::types::FromSqlError;
 use rusqlite::{Connection, OptionalExtension};
 use serde_json::{Value, json};

@@ -7,8 +7,8 @@ use std::io::Write;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use pinfold_client::protocol::EventKind;
 use pinfold_policy::{Mode, Rule};
+use pinfold_protocol::api::EventKind;
 use rusqlite::{Connection, OptionalExtension};
 use serde::Serialize;
 use sha2::{Digest, Sha256};

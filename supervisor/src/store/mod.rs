@@ -22,7 +22,7 @@ use anyhow::{Context, Result};
 pub use approvals::Opening;
 pub use event::{Event, Subject, now_ms};
 use parking_lot::Mutex;
-use pinfold_client::protocol::{Code, Error};
+use pinfold_protocol::api::{Code, Error};
 pub use read::Reader;
 use rusqlite::config::DbConfig;
 use rusqlite::{Connection, OpenFlags};
@@ -30,7 +30,10 @@ use rusqlite_migration::{M, Migrations};
 pub use spaces::{Definition, StoredSpace};
 pub use upkeep::Lifetime;
 
-const SCHEMA: &[M] = &[M::up(include_str!("schema-1.sql"))];
+const SCHEMA: &[M] = &[
+    M::up(include_str!("schema-1.sql")),
+    M::up(include_str!("schema-2.sql")),
+];
 
 /// With the disk full, events wait in memory up to here, and the trail later says what was lost.
 const MOST_QUEUED: usize = 50_000;

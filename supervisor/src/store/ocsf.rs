@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::fmt::{self, Display, Write};
 
 use anyhow::Result;
-use pinfold_client::protocol::EventKind;
+use pinfold_protocol::api::EventKind;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
@@ -127,7 +127,7 @@ impl<'a> Origin<'a> {
         use EventKind::*;
         let file_activity = match &*detail.operation {
             "create" | "mkdir" | "mknod" | "symlink" | "link" | "bind" => Some(1),
-            "write" | "truncate" => Some(3),
+            "write" | "truncate" | "hold" => Some(3),
             "remove" => Some(4),
             "rename" => Some(5),
             "chmod" | "chown" | "touch" | "xattr" => Some(6),
@@ -230,6 +230,11 @@ impl<'a> Origin<'a> {
                     _ => 3,
                 };
                 (ENTITY, activity)
+            }
+            (Held, _) => {
+                let path = detail.path.map_or(r#""""#, RawValue::get);
+                write!(out, r#""entity":{{"type":"held copy","name":{path}}},"#)?;
+                (ENTITY, if detail.action == "drop" { 4 } else { 3 })
             }
             (Folded | Pruned, _) => (BASE, OTHER),
         })

@@ -1,7 +1,7 @@
 //! Searching and exporting the trail, on a connection of its own so that no run waits.
 
 use anyhow::Result;
-use pinfold_client::protocol::{
+use pinfold_protocol::api::{
     Code, Error, Events, Export, ExportFormat, ListEvents, MAX_PAGE, RunRecord,
 };
 use rusqlite::types::Value;

@@ -1,7 +1,7 @@
 //! What a space gathers within one mode: a review's findings, and the state of each agent's turn.
 
-use pinfold_client::protocol::{Code, Error, NodeStatus, ReviewNode};
 use pinfold_policy::harness::Finding;
+use pinfold_protocol::api::{Code, Error, NodeStatus, ReviewNode};
 use rusqlite::OptionalExtension;
 
 use super::{Change, Store, json_column};

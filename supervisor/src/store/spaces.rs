@@ -3,9 +3,9 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use pinfold_client::protocol::{Code, Error, EventKind};
 use pinfold_policy::host::Identity;
-use pinfold_policy::{OsText, SpaceTerms, UnknownName};
+use pinfold_policy::{OsText, Pattern, SpaceTerms, UnknownName};
+use pinfold_protocol::api::{Code, Error, EventKind};
 use rusqlite::OptionalExtension;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
@@ -24,6 +24,8 @@ pub struct StoredSpace {
 pub struct Definition {
     pub worktree: OsText,
     pub terms: SpaceTerms,
+    /// What its runs protect, beside what the policy does.
+    pub protect: Vec<Pattern>,
     /// The owner as they were when they made it, which the administrator's runs use.
     pub owner: Identity,
     /// Goes up each time its cells must end, which tells the other supervisors on this state.
@@ -61,9 +63,12 @@ impl Change<'_> {
         before: Option<SpaceTerms>,
     ) -> rusqlite::Result<()> {
         let Definition {
-            worktree, terms, ..
+            worktree,
+            terms,
+            protect,
+            ..
         } = &space.definition;
-        let detail = json!({ "action": action, "actor": actor, "worktree": worktree, "terms": terms, "before": before });
+        let detail = json!({ "action": action, "actor": actor, "worktree": worktree, "terms": terms, "protect": protect, "before": before });
         self.record(&Event::new(EventKind::Space, &space.subject(), &detail))
             .map(drop)
     }
@@ -194,6 +199,14 @@ impl Store {
             db.prepare("SELECT device, inode, born FROM made WHERE space = ?")?
                 .query_map([space], id)?
                 .collect()
+        })
+    }
+
+    pub(crate) fn is_made(&self, space: i64, (device, inode, born): FileId) -> Result<bool, Error> {
+        let select = "SELECT 1 FROM made WHERE (space, device, inode, born) = (?, ?, ?, ?)";
+        self.read(|db| {
+            db.prepare_cached(select)?
+                .exists((space, device as i64, inode as i64, born))
         })
     }
 

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use anyhow::Result;
-use pinfold_client::protocol::EventKind;
+use pinfold_protocol::api::EventKind;
 use rusqlite::{Connection, OptionalExtension};
 
 use super::event::{self, Head};

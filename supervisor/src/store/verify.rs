@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use anyhow::Result;
 use ed25519_dalek::VerifyingKey;
-use pinfold_client::protocol::{Checked, Code, Error, Fault, Verdict, Verify};
+use pinfold_protocol::api::{Checked, Code, Error, Fault, Verdict, Verify};
 use rusqlite::OptionalExtension;
 
 use super::event::{Head, Row};

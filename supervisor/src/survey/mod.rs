@@ -14,10 +14,10 @@ use anyhow::Context;
 pub use files::{FileId, file_id};
 use files::{RealFiles, Witness};
 use parking_lot::Mutex;
-use pinfold_client::protocol::{Code, Error};
 use pinfold_policy::host::Host;
 use pinfold_policy::posture::{Mount, MountKind};
 use pinfold_policy::{Posture, Request, SpaceTerms, Terms, project};
+use pinfold_protocol::api::{Code, Error};
 use quiet::Quiet;
 
 use crate::settings::Settings;

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use pinfold_policy::host::LONGEST_READ;
 use pinfold_policy::{Change, OsText, Rule};
-use pinfold_shim::syscalls::At;
+use pinfold_protocol::syscalls::At;
 use rustix::fs::{AtFlags, OFlags};
 use rustix::io::Errno;
 

@@ -5,7 +5,7 @@
 
 use std::os::fd::OwnedFd;
 
-use pinfold_shim::syscalls::At;
+use pinfold_protocol::syscalls::At;
 use rustix::fs::{FileType, Mode, OFlags};
 use rustix::io::Errno;
 

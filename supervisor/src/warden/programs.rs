@@ -2,9 +2,9 @@
 
 use std::path::Path;
 
-use pinfold_client::protocol::EventKind;
 use pinfold_policy::{EffectClass, OsText, Redactor};
-use pinfold_shim::syscalls::At;
+use pinfold_protocol::api::EventKind;
+use pinfold_protocol::syscalls::At;
 use rustix::fs::FileType;
 use serde_json::json;
 

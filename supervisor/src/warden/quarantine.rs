@@ -8,7 +8,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use pinfold_policy::posture::Watched;
 use pinfold_policy::{OsText, Rule, git};
-use pinfold_shim::protocol::Tag;
+use pinfold_protocol::shim::Tag;
 use rustix::fs::{FileType, Mode, OFlags};
 use rustix::io::Errno;
 

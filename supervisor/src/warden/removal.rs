@@ -10,9 +10,9 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use anyhow::Result;
-use pinfold_client::protocol::Error;
 use pinfold_policy::posture::MountKind;
 use pinfold_policy::{EffectClass, OsText};
+use pinfold_protocol::api::Error;
 use rustix::fs::{AtFlags, FileType, Mode, OFlags, RenameFlags};
 use rustix::io::Errno;
 

@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use pinfold_policy::posture::{Guard, GuardKind, Watched};
 use pinfold_policy::{OsText, Posture, Rule};
-use pinfold_shim::protocol::Tag;
+use pinfold_protocol::shim::Tag;
 use rustix::fs::FileType;
 use rustix::io::Errno;
 

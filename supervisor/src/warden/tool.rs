@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use nix::sys::uio::{RemoteIoVec, process_vm_readv};
 use pinfold_policy::OsText;
-use pinfold_shim::protocol::Tag;
+use pinfold_protocol::shim::Tag;
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags};

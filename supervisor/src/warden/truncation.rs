@@ -4,7 +4,7 @@
 //! it is the second lock beside the mount.
 
 use anyhow::Result;
-use pinfold_shim::syscalls::At;
+use pinfold_protocol::syscalls::At;
 use rustix::fs::{FileType, OFlags};
 use rustix::io::Errno;
 

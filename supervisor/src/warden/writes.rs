@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use pinfold_policy::Change;
-use pinfold_shim::syscalls::{At, Trap};
+use pinfold_protocol::syscalls::{At, Trap};
 use rustix::fs::OFlags;
 use rustix::io::Errno;
 

@@ -9,7 +9,7 @@ use pinfold_policy::harness::Plan;
 use pinfold_policy::network::{Endpoint, HostPattern, ReadPattern};
 use pinfold_policy::request::{Body, Head, classify, normalise_path};
 use pinfold_policy::{Bytes, ClassSet, OsText, Policy, PolicyPath, Redactor, git, printable};
-use pinfold_wire::Inbox;
+use pinfold_protocol::wire::Inbox;
 
 type Parser = (fn(&[u8]), &'static [&'static str]);
 

@@ -5,8 +5,8 @@ mod page;
 use std::collections::{BTreeMap, HashMap, VecDeque};
 
 use anyhow::Result;
-use pinfold_client::protocol::{Error, EventKind, MakeReport, Page};
-use pinfold_policy::Posture;
+use pinfold_policy::posture;
+use pinfold_protocol::api::{Error, EventKind, MakeReport, Page};
 use rusqlite::OptionalExtension;
 use serde::Deserialize;
 use serde_json::Value;
@@ -27,7 +27,7 @@ struct Summary {
     by_rule: BTreeMap<String, u64>,
     by_hour: BTreeMap<i64, u64>,
     /// The most used first, each with its digest and its number of runs.
-    postures: Vec<(String, u64, Posture)>,
+    postures: Vec<(String, u64, posture::Summary)>,
     postures_in_all: usize,
     /// The latest last.
     notable: VecDeque<Notable>,
@@ -105,7 +105,7 @@ impl Reader<'_> {
                     }
                 }
                 EventKind::RunRefused => keep_latest(&mut summary.notable, row)?,
-                EventKind::Space | EventKind::Policy | EventKind::Approval => {
+                EventKind::Space | EventKind::Policy | EventKind::Approval | EventKind::Held => {
                     keep_latest(&mut summary.changes, row)?
                 }
                 EventKind::Folded => summary.folded += 1,

@@ -1,7 +1,7 @@
 //! The report as one HTML page, with no script and nothing to fetch.
 
 use maud::{DOCTYPE, Markup, PreEscaped, html};
-use pinfold_policy::{Decision, Posture, printable};
+use pinfold_policy::{Decision, posture, printable};
 use serde_json::Value;
 
 use super::{HOUR_MS, Notable, Summary};
@@ -164,6 +164,7 @@ fn change(change: &Notable) -> Markup {
     html! { @match &*change.kind {
         "policy" if detail["file"].is_null() => "The default policy came into force.",
         "policy" => { "Policy " code { (text(&detail["file"])) } " came into force." }
+        "held" => { "The held copy of " code { (text(&detail["path"])) } ": " (text(&detail["action"])) }
         "approval" => { "Approval " (detail["approval"]) " (" (text(&detail["type"])) "): " (text(&detail["status"])) }
         _ => {
             "Space: " (text(&detail["action"]))
@@ -174,7 +175,7 @@ fn change(change: &Notable) -> Markup {
     } }
 }
 
-fn describe(digest: &str, runs: u64, posture: &Posture, is_open: bool) -> Markup {
+fn describe(digest: &str, runs: u64, posture: &posture::Summary, is_open: bool) -> Markup {
     let (allowed, limited): (Vec<_>, Vec<_>) = posture
         .classes
         .iter()

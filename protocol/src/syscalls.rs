@@ -4,7 +4,7 @@
 use libc::*;
 use pinfold_policy::posture::Seccomp;
 
-use crate::protocol::TAG_RESOURCE;
+use crate::shim::TAG_RESOURCE;
 use Test::*;
 use Trap::*;
 

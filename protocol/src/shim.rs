@@ -1,10 +1,16 @@
 //! The closed set of messages between the supervisor and a shim.
 
+use std::ffi::OsStr;
+use std::io::Read;
 use std::net::SocketAddrV4;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use pinfold_policy::posture::CellFile;
 use pinfold_policy::{OsText, Posture};
+use rustix::fs::Access;
 use serde::{Deserialize, Serialize};
 
 /// Room for the largest argument list that the kernel takes, escaped.
@@ -103,4 +109,62 @@ pub struct Exit {
 /// The shell's exit status for a program that could not be started.
 pub fn status_for(errno: i32) -> i32 {
     if errno == libc::ENOENT { 127 } else { 126 }
+}
+
+/// Both lookups need the cell's view of the file system.
+impl Start {
+    /// Searches the run's `PATH` as a shell does, preferring what can be executed.
+    pub fn find(&self, name: &Path) -> Option<PathBuf> {
+        if name.as_os_str().as_bytes().contains(&b'/') {
+            return Some(name.into());
+        }
+        let search = self
+            .env
+            .iter()
+            .find_map(|entry| entry.as_bytes().strip_prefix(b"PATH="))
+            .unwrap_or(b"/usr/bin:/bin");
+        let files = || {
+            let candidates = std::env::split_paths(OsStr::from_bytes(search))
+                .map(|folder| self.cwd.join(folder).join(name));
+            candidates.filter(|path| path.is_file())
+        };
+        files()
+            .find(|path| rustix::fs::access(path, Access::EXEC_OK).is_ok())
+            .or_else(|| files().next())
+    }
+
+    /// The run's program, its interpreter if it is a script, and what `#!/usr/bin/env NAME` leads to.
+    pub fn own_programs(&self) -> Vec<PathBuf> {
+        let program = self
+            .find(&self.argv[0])
+            .map(|path| self.cwd.join(path))
+            .filter(|path| path.is_file());
+        let mut head = Vec::new();
+        if let Some(path) = &program {
+            let file = std::fs::File::options()
+                .read(true)
+                .custom_flags(libc::O_NONBLOCK)
+                .open(path);
+            _ = file.and_then(|file| file.take(256).read_to_end(&mut head));
+        }
+        let line = head
+            .strip_prefix(b"#!")
+            .and_then(|rest| rest.split(|byte| *byte == b'\n').next())
+            .unwrap_or_default();
+        let words = line
+            .split(u8::is_ascii_whitespace)
+            .filter(|word| !word.is_empty() && !word.starts_with(b"-"));
+        let mut words = words.map(|word| Path::new(OsStr::from_bytes(word)));
+        let interpreter = words.next();
+        let through_env = interpreter
+            .filter(|path| path.ends_with("env"))
+            .and(words.next())
+            .and_then(|name| self.find(name));
+        // A rule on a folder would cover all that is in it.
+        [program, interpreter.map(Into::into), through_env]
+            .into_iter()
+            .flatten()
+            .filter(|path| path.is_file())
+            .collect()
+    }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use pinfold_policy::{ClassSet, Denial, Limits, Mode, OsText, Posture};
+use pinfold_policy::{ClassSet, Denial, Limits, Mode, OsText, Pattern, Posture};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -17,6 +17,7 @@ pub struct Run {
     pub mode: Option<Mode>,
     pub deny: ClassSet,
     pub presets: Vec<String>,
+    pub protect: Vec<Pattern>,
     pub limits: Limits,
     pub argv: Vec<OsText>,
     /// Absolute, or relative to the worktree.
@@ -201,6 +202,7 @@ pub struct GetPosture {
     pub mode: Option<Mode>,
     pub deny: ClassSet,
     pub presets: Vec<String>,
+    pub protect: Vec<Pattern>,
     pub limits: Limits,
     pub env: BTreeMap<String, OsText>,
 }
@@ -213,6 +215,7 @@ impl From<GetPosture> for Run {
             mode,
             deny,
             presets,
+            protect,
             limits,
             env,
         }: GetPosture,
@@ -223,6 +226,7 @@ impl From<GetPosture> for Run {
             mode,
             deny,
             presets,
+            protect,
             limits,
             env,
             ..Self::default()

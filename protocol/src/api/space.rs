@@ -1,6 +1,6 @@
 //! Spaces. A name means the caller's own space; the administrator writes `USER/NAME` for another's.
 
-use pinfold_policy::{Autonomy, ClassSet, Mode, OsText, SpaceTerms};
+use pinfold_policy::{Autonomy, ClassSet, Mode, OsText, Pattern, SpaceTerms};
 use serde::{Deserialize, Serialize};
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -11,6 +11,7 @@ pub struct Space {
     pub worktree: OsText,
     #[serde(flatten)]
     pub terms: SpaceTerms,
+    pub protect: Vec<Pattern>,
     /// How many cells it has alive.
     pub cells: usize,
 }
@@ -31,6 +32,8 @@ pub struct CreateSpace {
     pub deny: ClassSet,
     #[serde(default)]
     pub ask: ClassSet,
+    #[serde(default)]
+    pub protect: Vec<Pattern>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

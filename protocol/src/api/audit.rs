@@ -19,6 +19,7 @@ named_enum! {
         Space = "space",
         Policy = "policy",
         Approval = "approval",
+        Held = "held",
         Pruned = "pruned",
     }
 }

@@ -1,5 +1,4 @@
-//! The framing on both of Pinfold's sockets: one JSON message a line, with descriptors beside it.
-#![forbid(unsafe_code)]
+//! The framing on every socket: one JSON message a line, with descriptors beside it.
 
 use std::collections::VecDeque;
 use std::io::{self, IoSlice, IoSliceMut};
