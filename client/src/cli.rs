@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use clap::{CommandFactory, Parser};
 
-use crate::{approvals, audit, doctor, mcp, policy, posture, prove, run, serve, space};
+use crate::{approvals, audit, doctor, held, mcp, policy, posture, prove, run, serve, space};
 
 const AFTER_HELP: &str = "Example:
   pinfold run --mode plan -- git log -3
@@ -24,6 +24,8 @@ pub enum Command {
     Serve(serve::Args),
     /// Manage spaces: named pairs of a worktree and a mode, whose cells stay warm
     Space(space::Args),
+    /// Review, accept or drop tools' own versions of protected files
+    Held(held::Args),
     /// Check or reload the operator's policy
     Policy(policy::Args),
     /// Show a mode's tools, pinned verbs and prompt preamble
@@ -63,6 +65,7 @@ impl Command {
             Self::Attempt(args) => return Ok(args.execute()),
             Self::Serve(args) => args.execute(),
             Self::Space(args) => args.execute(),
+            Self::Held(args) => args.execute(),
             Self::Policy(args) => args.execute(),
             Self::Profile(args) => args.execute(),
             Self::Approvals(args) => args.execute(),

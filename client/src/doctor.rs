@@ -242,7 +242,7 @@ impl ProbeArgs {
         match self.probe {
             Probe::Namespaces => enter(CloneFlags::CLONE_NEWNET | CloneFlags::CLONE_NEWPID),
             Probe::Seccomp => pinfold_shim::try_filter(),
-            Probe::Proc if std::process::id() == 1 => pinfold_shim::try_proc(),
+            Probe::Proc if std::process::id() == 1 => pinfold_shim::new_proc().map(drop),
             Probe::Proc => {
                 enter(CloneFlags::CLONE_NEWPID)?;
                 if !accounts::is_root() {

@@ -1,9 +1,10 @@
-//! The `pinfold` command. Under another `argv[0]` the same binary is the shim.
+//! The `pinfold` command. Under another `argv[0]` the same binary is one of Pinfold's own processes.
 
 mod approvals;
 mod audit;
 mod cli;
 mod doctor;
+mod held;
 mod link;
 mod mcp;
 mod output;
@@ -23,11 +24,11 @@ const FAILED: u8 = 125;
 
 /// Returns the exit status.
 pub fn main() -> u8 {
-    if std::env::args_os()
-        .next()
-        .is_some_and(|name| name.as_bytes() == pinfold_shim::NAME.to_bytes())
-    {
-        return pinfold_shim::main();
+    let name = std::env::args_os().next().unwrap_or_default();
+    if name.as_bytes() == pinfold_shim::BROKER.to_bytes() {
+        return pinfold_shim::main().map_or_else(|status| status, pinfold_broker::serve);
+    } else if name.as_bytes() == pinfold_protocol::held::NAME.to_bytes() {
+        return pinfold_broker::serve_owner(pinfold_shim::become_user);
     }
     let error = match cli::Command::try_parse().map(cli::Command::execute) {
         Ok(Ok(status)) => return status,

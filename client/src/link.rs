@@ -133,6 +133,15 @@ pub fn with_client<T>(
     })
 }
 
+/// The worktree for a call, which has none if it names a space.
+pub fn worktree(space: Option<&str>, named: Option<PathBuf>) -> Result<Option<OsText>> {
+    Ok(match (space, named) {
+        (Some(_), _) => None,
+        (None, Some(path)) => Some(std::path::absolute(path)?.into()),
+        (None, None) => Some(default_worktree()?.into()),
+    })
+}
+
 /// The enclosing git checkout, or else the current folder.
 pub fn default_worktree() -> Result<PathBuf> {
     let cwd = env::current_dir().context("cannot find the current folder")?;

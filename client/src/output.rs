@@ -94,21 +94,15 @@ pub fn explain(denials: &[Denial], run: &str) -> String {
         }
         hints.push(hint);
         let mut alike = denials.iter().filter(|denial| denial.hint == *hint);
-        for Denial {
-            rule,
-            operation,
-            target,
-            count,
-            ..
-        } in alike.by_ref().take(MOST_FOR_A_HINT)
-        {
+        for denial @ Denial { target, count, .. } in alike.by_ref().take(MOST_FOR_A_HINT) {
             let times = if *count > 1 {
                 format!(" ({count} times)")
             } else {
                 String::new()
             };
             text += &format!(
-                "pinfold: denied {rule}: {operation} {}{times}\n",
+                "pinfold: {} {}{times}\n",
+                denial.headline(),
                 printable(target)
             );
         }

@@ -64,11 +64,7 @@ pub fn environment() -> BTreeMap<String, OsText> {
 
 impl Choice {
     pub fn into_call(self) -> Result<GetPosture> {
-        let worktree = match (&self.space, self.worktree) {
-            (Some(_), _) => None,
-            (None, Some(path)) => Some(std::path::absolute(path)?.into()),
-            (None, None) => Some(link::default_worktree()?.into()),
-        };
+        let worktree = link::worktree(self.space.as_deref(), self.worktree)?;
         let limits = Limits {
             memory: self.memory,
             processes: self.processes,
@@ -118,13 +114,18 @@ impl Args {
 }
 
 fn print(SealedPosture { digest, posture }: &SealedPosture) -> Result<()> {
-    let count = |kind| {
-        posture
-            .guards
-            .iter()
-            .filter(|guard| guard.kind == kind)
-            .count()
-    };
+    let hidden = posture
+        .guards
+        .iter()
+        .filter(|guard| guard.kind == GuardKind::Hidden)
+        .count();
+    let patterns: Vec<String> = posture
+        .protection
+        .protect
+        .iter()
+        .flatten()
+        .map(ToString::to_string)
+        .collect();
     let network = match posture.network {
         Network::Host => "the host's",
         Network::Loopback => "the cell's own loopback only",
@@ -156,14 +157,17 @@ fn print(SealedPosture { digest, posture }: &SealedPosture) -> Result<()> {
             ),
         ),
         ("Network", network.into()),
+        ("Hidden", format!("{hidden} paths")),
         (
-            "Paths",
-            format!(
-                "{} hidden, {} protected, {} watched",
-                count(GuardKind::Hidden),
-                count(GuardKind::ReadOnly),
-                posture.watched.len()
-            ),
+            "Protected",
+            match posture.worktree_writable {
+                true => ["git's files, the built-in names".into()]
+                    .into_iter()
+                    .chain(patterns)
+                    .collect::<Vec<_>>()
+                    .join(", "),
+                false => "the whole worktree".into(),
+            },
         ),
         (
             "Limits",

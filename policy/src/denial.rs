@@ -6,7 +6,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::posture::{GuardKind, MountKind};
+use crate::posture::MountKind;
 use crate::{ClassSet, Decision, EffectClass, Posture, Source, UnknownName, serde_as_text};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -80,76 +80,44 @@ pub struct Denial {
     pub hint: String,
 }
 
-/// What a system call does to a name.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Change {
-    /// Makes it, or changes its content or metadata.
-    Write,
-    /// Removes it, moves it or puts something else in its place.
-    Remove,
+impl Denial {
+    /// The operations that say what became of a change to a protected path, which was not refused.
+    pub const HOLD: &str = "hold";
+    pub const REMOVED: &str = "removed";
+    pub const STAGED: &str = "staged";
+
+    /// What happened, up to the target.
+    pub fn headline(&self) -> String {
+        let Self {
+            rule, operation, ..
+        } = self;
+        match &**operation {
+            Self::HOLD => format!("held {rule}:"),
+            Self::REMOVED | Self::STAGED => format!("{operation} {rule}:"),
+            _ => format!("denied {rule}: {operation}"),
+        }
+    }
 }
 
 impl Posture {
     /// The rule under which the cell's mounts refuse a change to a resolved path, if they do.
-    pub fn refuses(&self, path: &Path, change: Change) -> Option<Rule> {
-        let mount = self.mount_of(path);
-        let guard = self.guards.iter().rev().find(|guard| match guard.kind {
-            GuardKind::Pinned => change == Change::Remove && path.as_os_str() == guard.path.0,
-            _ => guard.path.holds(path),
-        });
-        match guard {
-            Some(guard) if guard.kind != GuardKind::Reopened => return Some(guard.rule),
-            _ => {}
+    pub fn refuses(&self, path: &Path) -> Option<Rule> {
+        if let Some(guard) = self.guards.iter().find(|guard| guard.path.holds(path)) {
+            return Some(guard.rule);
         }
-        let own_root =
-            change == Change::Remove && mount.is_some_and(|mount| path.as_os_str() == mount.path.0);
-        let in_checkout = mount.is_some_and(|mount| matches!(mount.kind, MountKind::Host { .. }));
-        match mount.map(|mount| &mount.kind) {
-            Some(kind) if kind.is_writable() => own_root.then_some(Rule::ProtectedPath),
+        match self.mount_of(path).map(|mount| &mount.kind) {
+            Some(kind) if kind.is_writable() => None,
             Some(MountKind::Cover) => Some(Rule::HiddenPath),
-            _ if !self.worktree_writable && in_checkout && is_checkout(self, path) => {
+            Some(MountKind::Host { .. }) if !self.worktree_writable && is_checkout(self, path) => {
                 Some(Rule::WorktreeReadOnly)
             }
             _ => Some(EffectClass::FileWriteOutsideWorktree.into()),
         }
     }
 
-    /// The rule under which the supervisor refuses a change that the mounts would allow. Install
-    /// trees can lie at any depth, and finding them all to mount them would mean walking the tree.
-    pub fn fences(&self, path: &Path) -> Option<Rule> {
-        if !self.denies(EffectClass::PackageInstall) {
-            return None;
-        }
-        let mount = self
-            .mount_of(path)
-            .filter(|mount| mount.kind == MountKind::Host { writable: true })?;
-        let is_tree = |part: &std::ffi::OsStr| {
-            ["node_modules", "site-packages", "dist-packages"]
-                .iter()
-                .any(|name| part == *name)
-        };
-        let reopened = self
-            .guards
-            .iter()
-            .any(|guard| guard.kind == GuardKind::Reopened && guard.path.holds(path));
-        (path.strip_prefix(&mount.path).ok()?.iter().any(is_tree) && !reopened)
-            .then_some(EffectClass::PackageInstall.into())
-    }
-
-    /// The rule under which the supervisor refuses a removal that the mounts would allow. git takes a
-    /// worktree that it cannot see for gone, and would prune its index and its `HEAD`.
-    pub fn keeps(&self, path: &Path) -> Option<Rule> {
-        let is_others = self
-            .other_worktrees
-            .iter()
-            .any(|git_dir| git_dir.holds(path));
-        (is_others && path.extension().is_none_or(|end| end != "lock"))
-            .then_some(Rule::ProtectedPath)
-    }
-
     /// The denial of executing a resolved path, if it lies in scratch that is not executable.
     pub fn refuses_to_execute(&self, program: &Path) -> Option<Denial> {
-        let advice = "Programs under /tmp cannot be executed. A script can be run through its interpreter, as in `sh /tmp/script`; a binary must be built in a writable worktree.";
+        let advice = "Programs under /tmp cannot be executed. A script can be run through its interpreter, as in `sh /tmp/script`; a binary must be built in a writable worktree, or under $TMPDIR beside one.";
         (self.mount_of(program)?.kind == MountKind::Scratch { executable: false }).then(|| {
             self.denial_with(
                 EffectClass::PackageInstall.into(),
@@ -194,7 +162,7 @@ impl Posture {
                 .any(|folder| path.starts_with(folder));
         let advice = match is_kernels {
             true => {
-                "/proc and /sys are read-only in every mode. Most programs, debuggers too, work without writing there."
+                "But for a process's own name and settings, /proc and /sys are read-only in every mode. Most programs work without writing there."
             }
             false => self.advice(rule),
         };
@@ -234,7 +202,7 @@ impl Posture {
                     "Write scratch files under /tmp, or ask the operator to switch to chat."
                 }
                 Rule::ProtectedPath => {
-                    "The host later runs or trusts this path, so no tool may change it. Ask the operator to make the change."
+                    "This path is protected, so no tool may change it in this way. Ask the operator to make the change."
                 }
                 Rule::HiddenPath => {
                     "This is hidden from tools. For git logins use --preset git-auth; otherwise the operator can list it under [files] expose."

@@ -11,7 +11,7 @@ use toml::Spanned;
 use crate::network::NetworkPolicy;
 use crate::preset::BUILT_IN;
 use crate::{
-    ClassSet, Decision, EffectClass, Limits, Preset, Quotas, UnknownName, serde_as_text,
+    ClassSet, Decision, EffectClass, Limits, Pattern, Preset, Quotas, UnknownName, serde_as_text,
     suggest_key,
 };
 
@@ -159,7 +159,8 @@ pub(crate) struct FilePolicy {
     pub writable: Vec<PolicyPath>,
     pub expose: Vec<PolicyPath>,
     pub hide: Vec<PolicyPath>,
-    pub protect: Vec<WorktreePath>,
+    pub protect: Vec<Pattern>,
+    pub unprotect: Vec<Unprotected>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Deserialize)]
@@ -350,20 +351,24 @@ impl std::fmt::Display for PolicyPath {
 
 serde_as_text!(PolicyPath);
 
+/// A pattern that lifts built-in names. git's own files are not among those.
 #[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
-#[serde(try_from = "String")]
-pub(crate) struct WorktreePath(pub PathBuf);
+#[serde(try_from = "Pattern")]
+pub(crate) struct Unprotected(pub Pattern);
 
-impl TryFrom<String> for WorktreePath {
+impl TryFrom<Pattern> for Unprotected {
     type Error = String;
 
-    fn try_from(text: String) -> Result<Self, String> {
-        let path = literal(&text)?;
-        if path.is_absolute() || path.starts_with("~") || path.as_os_str().is_empty() {
-            return Err(format!(
-                "{text:?} must name something in the worktree, relative to it"
-            ));
+    fn try_from(pattern: Pattern) -> Result<Self, String> {
+        let text = pattern.to_string();
+        match text
+            .split('/')
+            .any(|part| part.eq_ignore_ascii_case(".git"))
+        {
+            true => Err(format!(
+                "{text:?} names git's own files, which are always protected"
+            )),
+            false => Ok(Self(pattern)),
         }
-        Ok(Self(path))
     }
 }

@@ -71,8 +71,12 @@ pub trait Files {
     fn entry(&self, path: &Path) -> Entry;
     /// At most `most` names in a folder, sorted, or `None` if it cannot be listed.
     fn list(&self, folder: &Path, most: usize) -> Option<Vec<OsString>>;
-    /// The names of all the links in a folder, sorted.
-    fn links(&self, folder: &Path) -> Vec<OsString>;
+    /// The names of all the links in a folder, sorted, or `None` if it cannot be listed.
+    fn links(&self, folder: &Path) -> Option<Vec<OsString>> {
+        let mut names = self.list(folder, usize::MAX)?;
+        names.retain(|name| matches!(self.entry(&folder.join(name)), Entry::Link(_)));
+        Some(names)
+    }
     /// The first [`LONGEST_READ`] bytes of a regular file, or `None` if it cannot be read.
     fn read(&self, file: &Path) -> Option<Vec<u8>>;
 }

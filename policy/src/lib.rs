@@ -2,11 +2,14 @@
 //!
 //! [`Terms::settle`] merges a mode's [`Profile`], the operator's [`Policy`], a space and a request.
 //! [`project`] lays those terms over a host and yields the [`Posture`] that every layer enforces.
+//! [`change`] decides on one change to a file under a posture.
 #![forbid(unsafe_code)]
 
+pub mod change;
 mod denial;
 mod effect;
 mod file;
+pub mod git;
 pub mod harness;
 pub mod host;
 mod limits;
@@ -22,7 +25,7 @@ pub mod request;
 mod terms;
 mod text;
 
-pub use denial::{Change, Denial, Rule};
+pub use denial::{Denial, Rule};
 pub use effect::{ClassSet, Decision, EffectClass};
 pub use file::{Floor, Policy, PolicyError, PolicyPath};
 pub use limits::{Bytes, Limits, Quotas};
@@ -31,7 +34,7 @@ pub use names::{UnknownName, suggest_key};
 pub use pattern::{MOST_PATTERNS, Pattern};
 pub use posture::Posture;
 pub use preset::Preset;
-pub use projection::{ProjectionError, git, project};
+pub use projection::{LOADERS, ProjectionError, project};
 pub use redact::Redactor;
 pub use terms::{Autonomy, Request, Source, SpaceTerms, Terms, TermsError};
 pub use text::{OsText, printable};

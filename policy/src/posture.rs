@@ -5,9 +5,12 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
+use crate::git::named::UserConfig;
 use crate::host::{Identity, Platform};
 use crate::network::GatewayRules;
-use crate::{ClassSet, Decision, EffectClass, Limits, Mode, OsText, Rule, Source, named_enum};
+use crate::{
+    ClassSet, Decision, EffectClass, Limits, Mode, OsText, Pattern, Rule, Source, named_enum,
+};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Posture {
@@ -25,12 +28,7 @@ pub struct Posture {
     pub mounts: Vec<Mount>,
     /// Laid over the mounts, parents first. Guards can be added to a living cell.
     pub guards: Vec<Guard>,
-    /// Protected names that do not exist yet.
-    pub watched: Vec<Watched>,
-    /// The git directories of worktrees that a tool cannot change.
-    pub other_worktrees: Vec<OsText>,
-    /// The guarded files that git's config includes, and that git replaces through a lock.
-    pub included: Vec<OsText>,
+    pub protection: Protection,
     /// Presets' state folders, each with what is put in it as a cell starts.
     pub seeds: Vec<(OsText, Vec<OsText>)>,
     pub landlock: Landlock,
@@ -88,9 +86,9 @@ named_enum! {
     /// From weakest to strongest.
     Strength, "strength" {
         Partial = "partial",
-        /// The supervisor decides, and its failure means denial.
+        /// The broker or the gateway decides, and its failure means denial.
         Mediated = "mediated",
-        /// Holds even with the supervisor stalled.
+        /// Holds even with those stalled.
         Kernel = "kernel",
     }
 }
@@ -135,6 +133,11 @@ impl MountKind {
         )
     }
 
+    /// Whether what a tool writes there stays on the host.
+    pub fn changes_host(&self) -> bool {
+        matches!(self, Self::Host { writable: true } | Self::State)
+    }
+
     pub fn is_writable(&self) -> bool {
         matches!(
             self,
@@ -160,11 +163,6 @@ pub struct Guard {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum GuardKind {
-    /// A folder that cannot be renamed or removed.
-    Pinned,
-    /// A writable folder inside a read-only guard. It is made if it is missing.
-    Reopened,
-    ReadOnly,
     /// The cell's own version of a system file.
     Replaced(CellFile),
     /// A folder looks empty and a file cannot be opened.
@@ -191,19 +189,41 @@ pub const GATEWAY_ADDRESS: std::net::Ipv4Addr = std::net::Ipv4Addr::new(127, 77,
 /// Low, so that it cannot collide with a server that a tool starts.
 pub const GATEWAY_PORT: u16 = 777;
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Watched {
-    pub path: OsText,
-    pub rule: Rule,
+/// What the broker protects, beside the built-in names and git's own files.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Protection {
+    /// The lists of the policy, the space and the request.
+    pub protect: Vec<Vec<Pattern>>,
+    pub unprotect: Vec<Pattern>,
+    /// Paths that were found on the host, each with all that is beneath it.
+    pub named: Vec<(OsText, Treatment)>,
+    /// Folders that are git directories whatever is in them.
+    pub git_dirs: Vec<OsText>,
+    /// Where the worktree's `.git` leads.
+    pub own_git_dir: Option<OsText>,
+    pub user_config: UserConfig,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Treatment {
+    /// A built-in name or git's config leads there.
+    Held,
+    /// A pattern leads there.
+    Protected,
+    Denied(Rule),
+    /// It may change, but not be removed.
+    Kept,
+    InstallTree,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Landlock {
     pub abi: u8,
-    /// Nothing else can be written.
+    /// A tool can write nothing else by itself.
     pub writable: Vec<OsText>,
-    /// Without it, removals are done for the tool by the supervisor.
-    pub removal: bool,
+    /// The mounts in which the broker makes each change for the tool.
+    pub brokered: Vec<OsText>,
     /// The host's Unix sockets that can be reached.
     pub sockets: Vec<OsText>,
     /// If set, only these and a run's own program can be executed.
@@ -213,8 +233,12 @@ pub struct Landlock {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Seccomp {
     pub spawn: bool,
-    /// This Landlock cannot guard Unix sockets, so the supervisor connects for the tool.
+    /// This Landlock cannot guard Unix sockets, so the broker connects for the tool.
     pub mediate_connect: bool,
+    /// The cell has mounts in which the broker makes the changes.
+    pub brokered: bool,
+    /// The shim adds Landlock rules for each run, on what it may execute.
+    pub limits_programs: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -275,13 +299,20 @@ impl Posture {
         mount_of(&self.mounts, path)
     }
 
-    /// The same for all postures that one cell can enforce, given each one's guards.
+    /// Whether the broker makes the changes at a path.
+    pub fn is_brokered(&self, path: &Path) -> bool {
+        self.mount_of(path)
+            .is_some_and(|mount| self.landlock.brokered.contains(&mount.path))
+    }
+
+    /// The same for all postures that one cell can enforce, given each one's guards and named paths.
     pub fn cell_digest(&self) -> String {
         Self {
             guards: Vec::new(),
-            watched: Vec::new(),
-            other_worktrees: Vec::new(),
-            included: Vec::new(),
+            protection: Protection {
+                protect: self.protection.protect.clone(),
+                ..Protection::default()
+            },
             ..self.clone()
         }
         .seal()

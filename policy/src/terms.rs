@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    ClassSet, Decision, EffectClass, Limits, Mode, Policy, Preset, UnknownName, named_enum,
+    ClassSet, Decision, EffectClass, Limits, Mode, Pattern, Policy, Preset, UnknownName, named_enum,
 };
 
 named_enum! {
@@ -53,6 +53,8 @@ pub struct Request {
     pub mode: Option<Mode>,
     pub deny: ClassSet,
     pub presets: Vec<String>,
+    /// The space's list and the request's. A `!` takes nothing out of another list.
+    pub protect: [Vec<Pattern>; 2],
     pub limits: Limits,
 }
 
@@ -76,6 +78,7 @@ pub struct Terms {
     /// Denied by name, rather than through the mode. No preset softens these.
     pub(crate) firm: ClassSet,
     pub(crate) presets: BTreeMap<String, Preset>,
+    pub(crate) protect: [Vec<Pattern>; 2],
     pub(crate) limits: Limits,
     pub(crate) in_space: bool,
 }
@@ -141,6 +144,7 @@ impl Terms {
             decisions: std::array::from_fn(|index| decide(EffectClass::ALL[index])),
             firm: request.deny.union(space_deny).union(by_policy),
             presets: presets.collect::<Result<_, UnknownName>>()?,
+            protect: request.protect.clone(),
             limits: policy.limits.least(request.limits),
             in_space: space.is_some(),
         })

@@ -4,6 +4,8 @@
 #![forbid(unsafe_code)]
 
 pub mod api;
+pub mod broker;
+pub mod held;
 pub mod shim;
 pub mod syscalls;
 pub mod wire;

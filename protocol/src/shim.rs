@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 /// Room for the largest argument list that the kernel takes, escaped.
 pub const MAX_ORDER: usize = 64 << 20;
 
-/// The first message.
+/// The first message. It comes with the user's folder of held copies, and the broker's two sockets.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Plan {
     pub posture: Posture,
@@ -72,8 +72,8 @@ pub enum Stream {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Notice {
-    /// Comes with the seccomp listener, the place for pins, the agent's socket if there is one, the
-    /// plan's listeners and its resolver socket.
+    /// Comes with the cell's `/proc`, the agent's socket if there is one, the plan's listeners and
+    /// its resolver socket.
     Ready,
     Broken(String),
     /// Comes with the terminal's master side.

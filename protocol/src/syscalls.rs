@@ -1,10 +1,11 @@
 //! The system calls that a cell traps, and why. The filter is compiled from this table, and the
-//! supervisor reads the same table to learn what a trapped call was.
+//! broker reads the same table to learn what a trapped call was.
 
 use libc::*;
 use pinfold_policy::posture::Seccomp;
 
 use crate::shim::TAG_RESOURCE;
+use Attribute::*;
 use Test::*;
 use Trap::*;
 
@@ -12,7 +13,7 @@ use Trap::*;
 /// ignores. A tool can read neither the filter nor the shim's memory.
 #[derive(Clone, Copy, Default)]
 pub struct Keys {
-    /// Lets the shim fork and tag a run.
+    /// Lets the shim fork a run, tag it and set its umask.
     pub launch: u64,
     /// Spares a run's first `exec` the round trip. A separate key, as the registers of a process
     /// in mid-`exec` can be read.
@@ -87,17 +88,55 @@ pub enum Trap {
     /// The program, with its arguments in the next register.
     Exec(At),
     Open(At, Flags),
-    Make(At),
+    /// `openat2`, whose flags are in memory.
+    OpenHow,
+    /// The mode is in the next register.
+    MakeFolder(At),
+    /// The mode and the device are in the next registers.
+    MakeNode(At),
+    /// The target is in the first register.
+    Symlink(At),
     /// The flags may hold `AT_SYMLINK_FOLLOW`.
     Link(At, At, Flags),
     Rename(At, At, Flags),
     Remove(At, Flags),
     /// The length is in the next register.
     Truncate(At),
-    /// Changes metadata. The flags may hold `AT_SYMLINK_NOFOLLOW`.
-    Alter(At, Flags),
+    /// Changes metadata. The number is that of the argument at which the new value begins.
+    Alter(Subject, Attribute, usize),
     Connect,
     Bind,
+    /// Runs as it is. The broker must not go on using the old one.
+    Umask,
+    /// Runs as it is. A signal's handler can interrupt calls that wait for the broker.
+    Handler,
+    /// Runs as it is. A debugger wants a process, which the broker may be tracing.
+    Trace,
+    /// Never runs, and fails as on a kernel without it, so that its caller does without.
+    Missing(c_int),
+}
+
+/// The file whose metadata changes.
+#[derive(Debug, Clone, Copy)]
+pub enum Subject {
+    /// The flags may hold `AT_SYMLINK_NOFOLLOW` and `AT_EMPTY_PATH`.
+    Path(At, Flags),
+    /// It is in the first register.
+    Descriptor,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Attribute {
+    Mode,
+    Owner,
+    /// Two times, each of seconds and of a fraction whose unit is this many nanoseconds. With 0 there is no fraction.
+    Times(i64),
+    SetXattr,
+    /// As `SetXattr`, with the value, its size and the flags in a structure.
+    SetXattrArgs,
+    RemoveXattr,
+    /// What `chattr` sets, by an `ioctl` whose argument has this size.
+    InodeFlags(usize),
 }
 
 #[derive(Debug, Clone)]
@@ -120,6 +159,26 @@ const FCHMODAT2: c_long = 452;
 const SETXATTRAT: c_long = 463;
 const REMOVEXATTRAT: c_long = 466;
 const OPEN_TREE_ATTR: c_long = 467;
+const FILE_SETATTR: c_long = 469;
+/// Calls after this one are newer than this table. Any of them might change a file, so none is offered.
+pub const NEWEST_CALL: u32 = 471;
+
+// From <linux/fs.h>, <linux/fsverity.h>, <linux/fscrypt.h>, <linux/btrfs.h> and bcachefs.
+const FS_IOC_FSSETXATTR: u32 = 0x401c_5820;
+/// Each makes, removes or freezes a file through a descriptor that is open only for reading.
+const UNGOVERNED_REQUESTS: [u32; 11] = [
+    0x4080_6685,
+    0x800c_6613,
+    0x5000_9401,
+    0x5000_940e,
+    0x5000_940f,
+    0x5000_9417,
+    0x5000_9418,
+    0x4008_941a,
+    0x5000_943f,
+    0x4020_bc10,
+    0x4020_bc11,
+];
 #[cfg(target_arch = "aarch64")]
 #[allow(non_upper_case_globals)]
 const SYS_renameat: c_long = 38;
@@ -141,6 +200,9 @@ const SHIM: Trap =
     Refuse("Process 1's limits and priority pass to later runs, so they cannot be changed.");
 const TAG: Trap =
     Refuse("The limit on file locks marks this run's processes, so it cannot be changed.");
+const VOLUMES: Trap = Refuse(
+    "Subvolumes, snapshots, encryption and verity cannot be set up in a cell. Use plain folders.",
+);
 const FAMILY: Trap = Refuse("Only Unix, IP and netlink sockets are offered.");
 const DATAGRAM: Trap = Refuse(
     "Before Landlock ABI 9 a Unix datagram socket could reach the host's services. Use a stream or seqpacket socket.",
@@ -169,47 +231,75 @@ pub fn table(rules: Seccomp, keys: Keys) -> Vec<Row> {
     let mut rows = Vec::with_capacity(128);
     let mut row = |name, number, when: &[Test], trap| rows.push(Row { name, number, when: when.to_vec(), trap });
 
-    // Watched, to explain and record. The refusal itself comes from a mount or from Landlock.
+    // The broker makes these, or explains what a mount or Landlock will refuse.
+    let path = |at, flags, attribute, value| Alter(Subject::Path(at, flags), attribute, value);
     row("open", SYS_openat, &[has(2, WRITING)], Open(AT, Flags::Arg(2)));
+    row("remove", SYS_unlinkat, &[], Remove(AT, Flags::Arg(2)));
+    if rules.brokered {
+        // Landlock does not govern these. Where the worktree is read-only, its mount does.
+        for (name, number, attribute) in [
+            ("chmod", SYS_fchmod, Mode), ("chown", SYS_fchown, Owner), ("xattr", SYS_fsetxattr, SetXattr), ("xattr", SYS_fremovexattr, RemoveXattr),
+        ] {
+            row(name, number, &[], Alter(Subject::Descriptor, attribute, 1));
+        }
+        for (request, size) in [(FS_IOC_SETFLAGS as u32, 4), (FS_IOC_FSSETXATTR, 28)] {
+            row("chattr", SYS_ioctl, &[Is(1, request)], Alter(Subject::Descriptor, InodeFlags(size), 2));
+        }
+        for request in UNGOVERNED_REQUESTS {
+            row("ioctl", SYS_ioctl, &[Is(1, request)], VOLUMES);
+        }
+        row("chattr", FILE_SETATTR, &[], Missing(ENOSYS));
+        // A tool's own Landlock rules would not bind the broker, and so would silently not hold.
+        if !rules.limits_programs {
+            row("landlock", SYS_landlock_create_ruleset, &[], Missing(EOPNOTSUPP));
+        }
+    }
+    row("open", SYS_openat2, &[], OpenHow);
     row("exec", SYS_execve, &[Not(5, keys.exec)], Exec(PATH));
     row("exec", SYS_execveat, &[], Exec(AT));
-    row("mkdir", SYS_mkdirat, &[], Make(AT));
-    row("mknod", SYS_mknodat, &[], Make(AT));
-    row("symlink", SYS_symlinkat, &[], Make(At(Some(1), 2)));
+    row("mkdir", SYS_mkdirat, &[], MakeFolder(AT));
+    row("mknod", SYS_mknodat, &[], MakeNode(AT));
+    row("symlink", SYS_symlinkat, &[], Symlink(At(Some(1), 2)));
     row("link", SYS_linkat, &[], Link(AT, At(Some(2), 3), Flags::Arg(4)));
     row("rename", SYS_renameat, &[], Rename(AT, At(Some(2), 3), FOLLOW));
     row("rename", SYS_renameat2, &[], Rename(AT, At(Some(2), 3), Flags::Arg(4)));
-    row("remove", SYS_unlinkat, &[], Remove(AT, Flags::Arg(2)));
     row("truncate", SYS_truncate, &[], Truncate(PATH));
-    row("chmod", SYS_fchmodat, &[], Alter(AT, FOLLOW));
-    row("chmod", FCHMODAT2, &[], Alter(AT, Flags::Arg(3)));
-    row("chown", SYS_fchownat, &[], Alter(AT, Flags::Arg(4)));
-    row("touch", SYS_utimensat, &[Not(1, 0)], Alter(AT, Flags::Arg(3)));
-    row("xattr", SYS_setxattr, &[], Alter(PATH, FOLLOW));
-    row("xattr", SYS_lsetxattr, &[], Alter(PATH, NO_FOLLOW));
-    row("xattr", SYS_removexattr, &[], Alter(PATH, FOLLOW));
-    row("xattr", SYS_lremovexattr, &[], Alter(PATH, NO_FOLLOW));
-    row("xattr", SETXATTRAT, &[], Alter(AT, Flags::Arg(2)));
-    row("xattr", REMOVEXATTRAT, &[], Alter(AT, Flags::Arg(2)));
+    row("chmod", SYS_fchmodat, &[], path(AT, FOLLOW, Mode, 2));
+    row("chmod", FCHMODAT2, &[], path(AT, Flags::Arg(3), Mode, 2));
+    row("chown", SYS_fchownat, &[], path(AT, Flags::Arg(4), Owner, 2));
+    row("touch", SYS_utimensat, &[Not(1, 0)], path(AT, Flags::Arg(3), Times(1), 2));
+    row("xattr", SYS_setxattr, &[], path(PATH, FOLLOW, SetXattr, 1));
+    row("xattr", SYS_lsetxattr, &[], path(PATH, NO_FOLLOW, SetXattr, 1));
+    row("xattr", SYS_removexattr, &[], path(PATH, FOLLOW, RemoveXattr, 1));
+    row("xattr", SYS_lremovexattr, &[], path(PATH, NO_FOLLOW, RemoveXattr, 1));
+    row("xattr", SETXATTRAT, &[], path(AT, Flags::Arg(2), SetXattrArgs, 3));
+    row("xattr", REMOVEXATTRAT, &[], path(AT, Flags::Arg(2), RemoveXattr, 3));
     row("connect", SYS_connect, &[], Connect);
     row("bind", SYS_bind, &[], Bind);
     #[cfg(target_arch = "x86_64")]
     {
         row("open", SYS_open, &[has(1, WRITING)], Open(PATH, Flags::Arg(1)));
         row("open", SYS_creat, &[], Open(PATH, Flags::Fixed(O_WRONLY | O_CREAT | O_TRUNC)));
-        row("mkdir", SYS_mkdir, &[], Make(PATH));
-        row("mknod", SYS_mknod, &[], Make(PATH));
-        row("symlink", SYS_symlink, &[], Make(At(None, 1)));
+        row("mkdir", SYS_mkdir, &[], MakeFolder(PATH));
+        row("mknod", SYS_mknod, &[], MakeNode(PATH));
+        row("symlink", SYS_symlink, &[], Symlink(At(None, 1)));
         row("link", SYS_link, &[], Link(PATH, At(None, 1), Flags::Fixed(0)));
         row("rename", SYS_rename, &[], Rename(PATH, At(None, 1), FOLLOW));
         row("remove", SYS_unlink, &[], Remove(PATH, FOLLOW));
         row("remove", SYS_rmdir, &[], Remove(PATH, Flags::Fixed(AT_REMOVEDIR)));
-        row("chmod", SYS_chmod, &[], Alter(PATH, FOLLOW));
-        row("chown", SYS_chown, &[], Alter(PATH, FOLLOW));
-        row("chown", SYS_lchown, &[], Alter(PATH, NO_FOLLOW));
-        row("touch", SYS_utime, &[], Alter(PATH, FOLLOW));
-        row("touch", SYS_utimes, &[], Alter(PATH, FOLLOW));
-        row("touch", SYS_futimesat, &[Not(1, 0)], Alter(AT, FOLLOW));
+        row("chmod", SYS_chmod, &[], path(PATH, FOLLOW, Mode, 1));
+        row("chown", SYS_chown, &[], path(PATH, FOLLOW, Owner, 1));
+        row("chown", SYS_lchown, &[], path(PATH, NO_FOLLOW, Owner, 1));
+        row("touch", SYS_utime, &[], path(PATH, FOLLOW, Times(0), 1));
+        row("touch", SYS_utimes, &[], path(PATH, FOLLOW, Times(1000), 1));
+        row("touch", SYS_futimesat, &[Not(1, 0)], path(AT, FOLLOW, Times(1000), 2));
+    }
+
+    // The broker has to know of these, to make the calls above as the kernel would.
+    row("umask", SYS_umask, &[Not(5, keys.launch)], Umask);
+    row("sigaction", SYS_rt_sigaction, &[Not(1, 0)], Handler);
+    for request in [PTRACE_TRACEME, PTRACE_ATTACH, PTRACE_SEIZE] {
+        row("ptrace", SYS_ptrace, &[Is(0, request as _)], Trace);
     }
 
     // Ways to change the cell's view of the host.

@@ -1,7 +1,7 @@
 //! Compiles the table of system calls to a seccomp filter.
 //!
-//! Every trapped call waits for the supervisor. One that is refused never runs whatever the
-//! supervisor does: it waits while that stalls, and fails once the listener is closed.
+//! Every trapped call waits for the broker. One that is refused never runs whatever the
+//! broker does: it waits while that stalls, and fails once the listener is closed.
 
 use std::collections::BTreeMap;
 use std::mem::offset_of;
@@ -19,7 +19,7 @@ use seccompiler::{
 };
 
 use crate::sys;
-use pinfold_protocol::syscalls::{Keys, Test, table};
+use pinfold_protocol::syscalls::{Keys, NEWEST_CALL, Test, table};
 
 /// seccompiler has no notify action, so this one stands in and is rewritten.
 const MARKER: SeccompAction = SeccompAction::Trace(0);
@@ -41,6 +41,8 @@ pub fn try_filter() -> Result<()> {
         Seccomp {
             spawn: true,
             mediate_connect: false,
+            brokered: false,
+            limits_programs: false,
         },
         Keys::random()?,
     )
@@ -101,8 +103,8 @@ fn compile(rules: Seccomp, keys: Keys) -> Result<Vec<sock_filter>> {
         number,
         op(BPF_JMP | BPF_JGE, X32, 0, 1),
         trap,
-        // These keep their flags in memory, out of the filter's sight. Callers fall back to the older calls.
-        op(BPF_JMP | BPF_JEQ, libc::SYS_openat2 as u32, 1, 0),
+        op(BPF_JMP | BPF_JGE, NEWEST_CALL + 1, 1, 0),
+        // It keeps its flags in memory, out of the filter's sight. Callers fall back to `clone`.
         op(BPF_JMP | BPF_JEQ, libc::SYS_clone3 as u32, 0, 1),
         op(BPF_RET, SECCOMP_RET_ERRNO | libc::ENOSYS as u32, 0, 0),
     ];

@@ -17,15 +17,15 @@ use rustix::mount::{
 };
 
 use crate::guards::{HIDDEN_FILE, HIDDEN_FOLDER};
+use crate::privileges;
 use crate::sys::{Reach, set_mount_flags};
-use crate::{Pins, privileges};
 use pinfold_protocol::shim::Plan;
 
 pub const READ_ONLY: Attr = Attr::MOUNT_ATTR_RDONLY;
 const INERT: Attr = Attr::MOUNT_ATTR_NOSUID.union(Attr::MOUNT_ATTR_NODEV);
 const NO_EXEC: Attr = Attr::MOUNT_ATTR_NOEXEC;
 
-const DEVICES: [&str; 6] = [
+pub const DEVICES: [&str; 6] = [
     "/dev/null",
     "/dev/zero",
     "/dev/full",
@@ -45,8 +45,8 @@ const DEVICE_LINKS: [(&str, &str); 5] = [
 /// to be cut up, and the cell's `/dev` then covers it.
 const STAGE: &str = "/dev";
 
-/// Returns the place for pins, and the agent's socket if the cell has one.
-pub fn build(plan: &Plan) -> Result<(Pins, Option<OwnedFd>)> {
+/// Returns the agent's socket, if the cell has one. The cell's `/proc` is not yet in place.
+pub fn build(plan: &Plan, held: &OwnedFd) -> Result<Option<OwnedFd>> {
     // A mount that arrived from the host later would be writable.
     mount::mount_change(
         "/",
@@ -61,6 +61,7 @@ pub fn build(plan: &Plan) -> Result<(Pins, Option<OwnedFd>)> {
     let mut mounts: Vec<&Mount> = plan.posture.mounts.iter().chain(&devices).collect();
     mounts.sort_by(|a, b| Path::cmp(&a.path, &b.path));
     mounts.dedup_by(|a, b| a.path == b.path);
+    mounts.retain(|mount| mount.kind != MountKind::Processes);
     let step = |mount: &Mount| format!("mounting {}", mount.path);
 
     // The host's parts are taken while they are still in sight, and still writable.
@@ -89,8 +90,7 @@ pub fn build(plan: &Plan) -> Result<(Pins, Option<OwnedFd>)> {
         new_filesystem("tmpfs", &options, INERT).context("making scratch")?,
         open_exact(STAGE)?,
     )?;
-    let spots = Path::new(STAGE).join("pins");
-    let pins = Pins(fs::create_dir(&spots).and_then(|()| open_exact(spots))?);
+    stage_held(held).context("mounting the held copies")?;
     let trees = mounts
         .iter()
         .zip(from_host)
@@ -117,7 +117,16 @@ pub fn build(plan: &Plan) -> Result<(Pins, Option<OwnedFd>)> {
                 .with_context(|| step(mount))?;
         }
     }
-    Ok((pins, agent.map(OwnedFd::from)))
+    Ok(agent.map(OwnedFd::from))
+}
+
+/// A copy can be shown only from a mount in this namespace. No tool reaches this one, once the stage is covered.
+fn stage_held(held: &OwnedFd) -> io::Result<()> {
+    let spot = Path::new(STAGE).join("held");
+    fs::create_dir(&spot)?;
+    set_mount_flags(held, INERT, Attr::empty(), Reach::One)?;
+    attach(held, open_exact(&spot)?)?;
+    Ok(mount::mount_change(&spot, MountPropagationFlags::PRIVATE)?)
 }
 
 fn take_from_host(mount: &Mount) -> Result<Option<OwnedFd>> {
@@ -144,15 +153,16 @@ fn prepare(mount: &Mount, taken: Option<OwnedFd>, own: &Path) -> Result<Option<O
         Ok(tree)
     };
     Ok(Some(match (&mount.kind, taken) {
-        (MountKind::Scratch { executable }, _) => share(0o1777, if *executable { INERT } else { NO_EXEC })?,
+        (MountKind::Scratch { executable }, _) => {
+            share(0o1777, if *executable { INERT } else { NO_EXEC })?
+        }
         (MountKind::Cover, _) => share(0o700, NO_EXEC)?,
         (MountKind::Devices, _) => share(0o755, NO_EXEC)?,
-        (MountKind::Terminals, _) => {
-            new_filesystem("devpts", &[("ptmxmode", "0666"), ("mode", "0620"), ("max", "64")], NO_EXEC | Attr::MOUNT_ATTR_NOSUID)?
-        }
-        // Read-only, because uid 0 needs no capability to write most of /proc/sys.
-        (MountKind::Processes, _) => new_filesystem("proc", &[], READ_ONLY | INERT | NO_EXEC)
-            .context("a fresh /proc is refused where the host's is partly masked, as in containers; unmask it")?,
+        (MountKind::Terminals, _) => new_filesystem(
+            "devpts",
+            &[("ptmxmode", "0666"), ("mode", "0620"), ("max", "64")],
+            NO_EXEC | Attr::MOUNT_ATTR_NOSUID,
+        )?,
         (MountKind::Overlay, Some(lower)) => match overlay(&lower, own) {
             Ok(tree) => tree,
             // Some file systems cannot be a lower layer. Read-only is the stricter stand-in.
@@ -166,11 +176,12 @@ fn prepare(mount: &Mount, taken: Option<OwnedFd>, own: &Path) -> Result<Option<O
     }))
 }
 
-/// Whether this process, the first of a new namespace, could make a cell's `/proc`.
-pub fn try_proc() -> Result<()> {
-    new_filesystem("proc", &[], READ_ONLY | INERT | NO_EXEC)
-        .map(drop)
-        .context("mounting a fresh /proc")
+/// A `/proc` for this process's namespace. It is read-only, because uid 0 needs no capability to
+/// write most of `/proc/sys`.
+pub fn new_proc() -> Result<OwnedFd> {
+    new_filesystem("proc", &[], READ_ONLY | INERT | NO_EXEC).context(
+        "mounting a fresh /proc, which is refused where the host's is partly masked, as in containers; unmask it",
+    )
 }
 
 fn overlay(lower: &OwnedFd, own: &Path) -> Result<OwnedFd> {

@@ -5,7 +5,7 @@ use std::os::fd::OwnedFd;
 
 use anyhow::{Context, Result};
 use nix::sched::{CloneFlags, unshare};
-use rustix::net::{AddressFamily, SocketType, socket};
+use rustix::net::{AddressFamily, SocketFlags, SocketType, netlink, socket, socket_with};
 
 use crate::sys;
 use pinfold_protocol::shim::Plan;
@@ -14,9 +14,17 @@ fn handle() -> std::io::Result<OwnedFd> {
     Ok(socket(AddressFamily::INET, SocketType::DGRAM, None)?)
 }
 
-pub fn isolate() -> Result<()> {
+/// Returns a way to ask about the network that was left, if the kernel has one.
+pub fn isolate() -> Result<Option<OwnedFd>> {
+    let diagnostics = socket_with(
+        AddressFamily::NETLINK,
+        SocketType::RAW,
+        SocketFlags::CLOEXEC,
+        Some(netlink::SOCK_DIAG),
+    );
     unshare(CloneFlags::CLONE_NEWNET).context("making the network namespace")?;
-    sys::loopback_up(&handle()?).context("raising the loopback")
+    sys::loopback_up(&handle()?).context("raising the loopback")?;
+    Ok(diagnostics.ok())
 }
 
 pub fn listen(plan: &Plan) -> Result<Vec<OwnedFd>> {

@@ -1,10 +1,9 @@
-//! The shim's identity and capabilities.
+//! The identity and the capabilities of a cell's own processes.
 
 use anyhow::Result;
-use caps::CapSet;
 use nix::unistd::{self, Gid, Uid};
 use pinfold_policy::host::Identity;
-use rustix::thread::{self, CapabilitySet as Caps};
+use rustix::thread::{self, CapabilitySet as Caps, CapabilitySets};
 
 /// Enough to build a cell. None of them gets past a file's permissions.
 const BUILDING: Caps = Caps::SYS_ADMIN
@@ -40,7 +39,7 @@ pub fn become_caller(user: &Identity) -> Result<()> {
     use_only(BUILDING)
 }
 
-pub fn as_overlay_mounter<T>(mount: impl FnOnce() -> T) -> Result<T> {
+pub(crate) fn as_overlay_mounter<T>(mount: impl FnOnce() -> T) -> Result<T> {
     use_only(BUILDING | COPYING_UP)?;
     let mounted = mount();
     use_only(BUILDING)?;
@@ -48,7 +47,7 @@ pub fn as_overlay_mounter<T>(mount: impl FnOnce() -> T) -> Result<T> {
 }
 
 /// With the bounding set empty, even a tool with uid 0 gains nothing from `exec`.
-pub fn drop_all() -> Result<()> {
+pub(crate) fn seal() -> Result<()> {
     // By number, so that capabilities newer than any library's list go too.
     for number in 0..u64::BITS {
         match thread::remove_capability_from_bounding_set(Caps::from_bits_retain(1 << number)) {
@@ -56,8 +55,22 @@ pub fn drop_all() -> Result<()> {
             dropped => dropped?,
         }
     }
-    for set in [CapSet::Ambient, CapSet::Inheritable, CapSet::Permitted] {
-        caps::clear(None, set)?;
-    }
     Ok(thread::set_no_new_privs(true)?)
+}
+
+/// Gives up every other capability for good. With none inheritable, none is ambient either.
+pub fn keep_only(kept: Caps) -> Result<()> {
+    let kept = thread::capabilities(None)?.permitted & kept;
+    let sets = CapabilitySets {
+        effective: kept,
+        permitted: kept,
+        inheritable: Caps::empty(),
+    };
+    Ok(thread::set_capabilities(None, sets)?)
+}
+
+/// Leaves a process outside any cell with a user's rights alone.
+pub fn become_user(user: &Identity) -> Result<()> {
+    become_caller(user)?;
+    keep_only(Caps::empty())
 }

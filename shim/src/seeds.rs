@@ -24,10 +24,11 @@ pub fn sow(seeds: &[(OsText, Vec<OsText>)]) -> Result<()> {
 }
 
 fn refresh(source: &Path, target: &Path) -> io::Result<()> {
-    let open =
-        |path, options: &mut fs::OpenOptions| options.custom_flags(libc::O_NONBLOCK).open(path);
+    let open = |path, options: &mut fs::OpenOptions, more| {
+        options.custom_flags(libc::O_NONBLOCK | more).open(path)
+    };
     // What is missing or hidden is left out.
-    let Ok(mut from) = open(source, File::options().read(true)) else {
+    let Ok(mut from) = open(source, File::options().read(true), 0) else {
         return Ok(());
     };
     let theirs = from.metadata()?;
@@ -36,6 +37,7 @@ fn refresh(source: &Path, target: &Path) -> io::Result<()> {
         Ok(ours) if !ours.is_file() || ours.modified()? >= theirs.modified()? => Ok(()),
         _ if !theirs.is_file() => Ok(()),
         _ => {
+            // A tool in another cell can put a link there at any time.
             let mut to = open(
                 target,
                 File::options()
@@ -43,6 +45,7 @@ fn refresh(source: &Path, target: &Path) -> io::Result<()> {
                     .create(true)
                     .truncate(true)
                     .mode(0o600),
+                libc::O_NOFOLLOW,
             )?;
             io::copy(&mut from, &mut to).map(drop)
         }

@@ -134,7 +134,7 @@ pub fn enter_user_namespace(user: &Identity) -> Result<()> {
     enter().context("this host does not let your user make a user namespace; use the system daemon, or see `pinfold doctor`")
 }
 
-/// Lets this thread's capabilities survive the `exec` of a shim, which only root's do unasked.
+/// Lets this thread's capabilities survive the `exec` of a cell's builder, which only root's do unasked.
 pub fn pass_on_capabilities() -> io::Result<()> {
     use CapabilitySet as Caps;
     let sets = thread::capabilities(None)?;
@@ -144,7 +144,8 @@ pub fn pass_on_capabilities() -> io::Result<()> {
         | Caps::SETPCAP
         | Caps::DAC_OVERRIDE
         | Caps::CHOWN
-        | Caps::FOWNER;
+        | Caps::FOWNER
+        | Caps::SYS_PTRACE;
     thread::set_capabilities(
         None,
         CapabilitySets {

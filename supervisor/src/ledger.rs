@@ -1,6 +1,6 @@
 //! What happened in one cell, by run: denials for the report, and events for the trail.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -48,7 +48,6 @@ pub struct Book {
     recorded: usize,
     /// Events that were counted and not recorded.
     folded: u64,
-    processes: HashSet<i32>,
 }
 
 impl Book {
@@ -252,20 +251,6 @@ impl Ledger {
         if fits {
             self.queue(tag, rule, kind, &detail(&self.redactor()));
         }
-    }
-
-    /// Adds a process to those that started a program, and returns the nearest such ancestor.
-    pub fn add_process(
-        &self,
-        tag: Option<Tag>,
-        pid: i32,
-        mut ancestors: impl Iterator<Item = i32>,
-    ) -> Option<i32> {
-        let add = |book: &mut Book| {
-            book.processes.insert(pid);
-            ancestors.find(|ancestor| book.processes.contains(ancestor))
-        };
-        self.with_book(tag, add).1
     }
 }
 

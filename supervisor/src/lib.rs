@@ -1,7 +1,7 @@
 //! The supervisor: takes calls, keeps cells, and records what happens in them.
 //!
 //! A call enters at `api`. A run goes on through `run`, which asks `survey` for its posture and
-//! `cell` for a place to start. A cell's `warden` and `gateway` report to its `ledger`, and all
+//! `cell` for a place to start. A cell's broker and `gateway` report to its `ledger`, and all
 //! that lasts is in `store`.
 
 pub mod accounts;
@@ -11,6 +11,7 @@ pub mod daemon;
 pub mod embedded;
 mod gates;
 mod gateway;
+mod held;
 mod ledger;
 mod line;
 mod quota;
@@ -21,7 +22,6 @@ mod survey;
 #[allow(unsafe_code)]
 mod sys;
 mod upkeep;
-mod warden;
 
 use std::path::PathBuf;
 use std::sync::Arc;

@@ -52,8 +52,8 @@ class Denial:
     hint: str
 
     def __str__(self) -> str:
-        if self.operation == "hold":
-            return f"held {self.rule}: {self.target}. {self.hint}"
+        if outcome := {"hold": "held", "removed": "removed", "staged": "staged"}.get(self.operation):
+            return f"{outcome} {self.rule}: {self.target}. {self.hint}"
         return f"denied {self.rule}: {self.operation} {self.target}. {self.hint}"
 
 

@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use super::Site;
 use super::mounts::Layout;
+use super::{Site, places};
 use crate::posture::{
-    AGENT_SOCKET, CELL_FILES, CellFile, Environment, GATEWAY_ADDRESS, GATEWAY_PORT, Network,
+    AGENT_SOCKET, CELL_FILES, CellFile, Environment, GATEWAY_ADDRESS, GATEWAY_PORT, Mount,
+    MountKind, Network, mount_of,
 };
 use crate::{EffectClass, OsText};
 
@@ -52,7 +53,14 @@ pub(super) fn of(
         "PINFOLD_SOCKET",
         "PINFOLD_STATE_DIR",
     ];
-    put(&["TMPDIR"], "/tmp");
+    // Test runners compile a program there, and run it.
+    let is_executable = |mount: &&Mount| mount.kind == MountKind::Scratch { executable: true };
+    let folder = ["/tmp", places::BUILD_SCRATCH].into_iter().find(|it| {
+        mount_of(&layout.mounts, it.as_ref())
+            .filter(is_executable)
+            .is_some()
+    });
+    put(&["TMPDIR"], folder.unwrap_or("/tmp"));
     if site.terms.in_space {
         put(&["PINFOLD_SOCKET"], AGENT_SOCKET);
     }

@@ -1,19 +1,22 @@
 //! The one function from terms and a host to a posture.
 
 mod environment;
-pub mod git;
 mod guards;
 mod mounts;
 mod places;
+mod protection;
 mod stance;
 mod state;
 
 use std::path::{Path, PathBuf};
 
+pub use self::places::LOADERS;
 use self::state::StateFolder;
+use crate::git::named::MOST_CONFIGS;
+use crate::git::repository::Repository;
 use crate::host::{Entry, Files, Host, LONGEST_READ, Resolved, resolve};
 use crate::network::GatewayRules;
-use crate::posture::{Landlock, Network, Posture, Seccomp};
+use crate::posture::{Landlock, Mount, Network, Posture, Seccomp};
 use crate::{ClassSet, EffectClass, OsText, Policy, PolicyPath, Terms};
 
 /// The oldest Landlock that lets a file move between folders.
@@ -39,7 +42,7 @@ pub enum ProjectionError {
     Unreadable(OsText),
     #[error(
         "cannot protect the hooks that git's config names, as {0} takes it past {files} files, or is {mebibytes} MiB or more; make it smaller",
-        files = git::MOST_CONFIGS,
+        files = MOST_CONFIGS,
         mebibytes = LONGEST_READ >> 20
     )]
     ConfigTooLarge(OsText),
@@ -48,6 +51,8 @@ pub enum ProjectionError {
         most = guards::MOST_GUARDS
     )]
     TooManyGuards,
+    #[error("a list of patterns has more than {} of them", crate::MOST_PATTERNS)]
+    TooManyPatterns,
     #[error(
         "the policy {0} lies in the worktree, where a tool could have written it; keep it elsewhere"
     )]
@@ -72,12 +77,22 @@ pub fn project(
     let site = Site::new(policy, terms, host, worktree, files);
     let network = site.network();
     let layout = mounts::lay_out(&site)?;
-    let guards::Placed {
-        guards,
-        watched,
-        other_worktrees,
-        included,
-    } = guards::place(&site, &layout, &network)?;
+    let guards = guards::place(&site, &layout, &network)?;
+    let protection = protection::find(&site, &layout)?;
+    // Landlock's rights reach all that is beneath a folder. So the broker also takes over scratch
+    // that has a worktree in it.
+    let is_brokered = |mount: &&Mount| {
+        layout
+            .mounts
+            .iter()
+            .any(|inner| inner.kind.changes_host() && mount.path.holds(&inner.path))
+    };
+    let (brokered, writable): (Vec<_>, Vec<_>) = layout
+        .mounts
+        .iter()
+        .filter(|mount| mount.kind.is_writable())
+        .partition(is_brokered);
+    let paths = |mounts: &[&Mount]| mounts.iter().map(|mount| mount.path.clone()).collect();
     let helpers: Vec<&str> = match terms.denies(EffectClass::ProcessSpawn) {
         true => terms
             .excepted(EffectClass::ProcessSpawn, |preset| &preset.helpers)
@@ -85,6 +100,7 @@ pub fn project(
             .collect(),
         false => vec!["*"],
     };
+    let limits_programs = !helpers.is_empty() && !helpers.contains(&"*");
     let mut posture = Posture {
         mode: terms.mode,
         worktree: (&site.worktree.path).into(),
@@ -96,27 +112,21 @@ pub fn project(
         exceptions: Vec::new(),
         landlock: Landlock {
             abi,
-            writable: layout
-                .mounts
-                .iter()
-                .filter(|mount| mount.kind.is_writable())
-                .map(|mount| mount.path.clone())
-                .collect(),
-            removal: !(site.writable && terms.denies(EffectClass::FileDelete)),
+            writable: paths(&writable),
+            brokered: paths(&brokered),
             sockets: layout.sockets.iter().map(OsText::from).collect(),
-            executable: (!helpers.is_empty() && !helpers.contains(&"*"))
-                .then(|| site.programs(&helpers)),
+            executable: limits_programs.then(|| site.programs(&helpers)),
         },
         seccomp: Seccomp {
             spawn: !helpers.is_empty(),
             mediate_connect: abi < SOCKET_ABI,
+            brokered: !brokered.is_empty(),
+            limits_programs,
         },
         environment: environment::of(&site, &layout, &network, !helpers.contains(&"*")),
         network,
         guards,
-        watched,
-        other_worktrees,
-        included,
+        protection,
         seeds: layout.states.iter().map(StateFolder::seeds).collect(),
         limits: terms.limits,
         agent_socket: terms.in_space,
@@ -138,7 +148,7 @@ struct Site<'a> {
     files: &'a dyn Files,
     worktree: Resolved,
     writable: bool,
-    repository: Option<git::Repository>,
+    repository: Option<Repository>,
 }
 
 impl<'a> Site<'a> {
@@ -150,7 +160,7 @@ impl<'a> Site<'a> {
         files: &'a dyn Files,
     ) -> Self {
         let worktree = resolve(files, worktree);
-        let repository = git::Repository::find(files, &worktree.path);
+        let repository = Repository::find(files, &worktree.path);
         Self {
             policy,
             terms,
@@ -257,7 +267,7 @@ impl<'a> Site<'a> {
             .map(PathBuf::from)
             .chain(in_home)
             .collect();
-        let mut paths: Vec<PathBuf> = places::LOADERS.iter().map(PathBuf::from).collect();
+        let mut paths: Vec<PathBuf> = LOADERS.iter().map(PathBuf::from).collect();
         for helper in helpers {
             if let Ok(path) = helper.parse::<PolicyPath>() {
                 paths.extend(self.expand(&path));

@@ -98,12 +98,14 @@ pub(super) fn lay_out(site: &Site) -> Result<Layout, ProjectionError> {
     table.0.insert("/dev".into(), MountKind::Devices);
     table.0.insert("/dev/pts".into(), MountKind::Terminals);
     table.0.insert("/proc".into(), MountKind::Processes);
-    let executable = !site.terms.denies(EffectClass::PackageInstall);
+    let may_install = !site.terms.denies(EffectClass::PackageInstall);
     for folder in places::SCRATCH
         .iter()
         .map(|folder| site.resolve(folder))
         .filter(Resolved::exists)
     {
+        let executable =
+            may_install || site.writable && folder.path == Path::new(places::BUILD_SCRATCH);
         table
             .0
             .insert(folder.path, MountKind::Scratch { executable });
@@ -444,7 +446,7 @@ fn secrets(site: &Site, exposed: &[(Resolved, Option<EffectClass>)]) -> Vec<(Res
     for folder in secrets.clone().into_iter().filter(|found| {
         found.entry == Entry::Folder && !site.homes().any(|home| home.starts_with(&found.path))
     }) {
-        let names = site.files.links(&folder.path);
+        let names = site.files.links(&folder.path).unwrap_or_default();
         let inside = names
             .iter()
             .map(|name| site.resolve(folder.path.join(name)));

@@ -3,6 +3,9 @@
 /// Folders that each cell has its own copy of.
 pub const SCRATCH: [&str; 4] = ["/tmp", "/var/tmp", "/run", "/dev/shm"];
 
+/// The scratch in which a build may run what it compiled, where the rest is not executable.
+pub const BUILD_SCRATCH: &str = "/var/tmp";
+
 /// Credential stores, relative to the home folder.
 #[rustfmt::skip]
 pub const CREDENTIALS: &[&str] = &[
@@ -51,15 +54,6 @@ pub const HOME_STATE: &str = ".local/state/pinfold";
 /// Holds presets' state folders. A cell sees only its own.
 pub const PRESET_STATES: &str = ".local/state/pinfold-presets";
 
-/// Settings in a worktree that agents, editors and shells on the host act on.
-#[rustfmt::skip]
-pub const PROTECTED: &[&str] = &[
-    ".mcp.json", ".claude", ".codex", ".cursor", ".gemini", ".opencode", "opencode.json",
-    ".vscode", ".idea", ".zed", ".devcontainer", ".envrc",
-    // With `.git` broken, git would take a folder that has this for the repository, config and all.
-    "HEAD",
-];
-
 /// Caches in the home folder. Where one is missing, the variable points its tool at scratch.
 pub const CACHES: [(&str, Option<&str>); 7] = [
     (".cache", Some("XDG_CACHE_HOME")),
@@ -75,7 +69,7 @@ pub const CACHES: [(&str, Option<&str>); 7] = [
 pub const AMONG_CACHES: [&str; 3] = [".cargo/bin", ".cargo/config.toml", ".cargo/config"];
 
 /// Install trees at the top of a worktree.
-pub const INSTALL_TREES: [&str; 4] = ["node_modules", ".venv", "venv", "vendor/bundle"];
+pub const INSTALL_TREES: [&str; 3] = [".venv", "venv", "vendor/bundle"];
 /// Install prefixes, which matter where the policy makes a folder above them writable.
 pub const HOME_PREFIXES: [&str; 7] = [
     ".local/lib",

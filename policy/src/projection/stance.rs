@@ -43,12 +43,20 @@ fn mechanism(class: EffectClass, posture: &Posture) -> (&'static str, Strength) 
         FileDelete | GitCommit | WorkspaceMutation if !posture.worktree_writable => {
             ("read-only worktree", Kernel)
         }
-        FileDelete => (
-            "Landlock; the supervisor removes what the space made",
+        FileDelete => ("Landlock; the broker removes what the space made", Mediated),
+        FileWriteOutsideWorktree => ("read-only mounts, Landlock", Kernel),
+        GitCommit | WorkspaceMutation => (
+            "Landlock; the broker judges each change to a git directory",
             Mediated,
         ),
-        FileWriteOutsideWorktree => ("read-only mounts, Landlock", Kernel),
-        GitCommit | WorkspaceMutation => ("read-only mounts in the git directories", Kernel),
+        PackageInstall if posture.worktree_writable && gateway => (
+            "gateway, the broker in install trees, /tmp not executable",
+            Mediated,
+        ),
+        PackageInstall if posture.worktree_writable => (
+            "network namespace, the broker in install trees, /tmp not executable",
+            Mediated,
+        ),
         PackageInstall if gateway => (
             "gateway, read-only install trees, scratch not executable",
             Mediated,
@@ -82,7 +90,7 @@ fn gaps(class: EffectClass, terms: &Terms, posture: &Posture) -> Vec<&'static st
         _ => (false, false),
     };
     let helpers = posture.landlock.executable.is_some();
-    let rows: [(&[EffectClass], bool, &str); 11] = [
+    let rows: [(&[EffectClass], bool, &str); 10] = [
         (
             &[ProcessSpawn],
             helpers,
@@ -96,12 +104,7 @@ fn gaps(class: EffectClass, terms: &Terms, posture: &Posture) -> Vec<&'static st
         (
             &[FileDelete],
             writable,
-            "Overwriting or moving a file is still a write, and the removal of what is newer than a CACHEDIR.TAG above it becomes an unreported move.",
-        ),
-        (
-            &[GitCommit, WorkspaceMutation],
-            writable,
-            "A name that does not exist yet is quarantined just after it appears, and nested repositories are not covered.",
+            "Overwriting or moving a file is still a write, and a build's output under a CACHEDIR.TAG can be removed.",
         ),
         (
             &[PackageInstall],
@@ -166,6 +169,13 @@ pub(super) fn exceptions(
     if site.terms.denies(EffectClass::ProcessSpawn) && !helpers.is_empty() {
         all.push(format!("helpers may start: {}", helpers.join(", ")));
     }
+    all.extend(
+        posture
+            .protection
+            .unprotect
+            .iter()
+            .map(|pattern| format!("{pattern} is not protected")),
+    );
     all.extend(
         opened
             .iter()

@@ -2,11 +2,13 @@
 
 mod audit;
 mod harness;
+mod held;
 mod run;
 mod space;
 
 pub use audit::*;
 pub use harness::*;
+pub use held::*;
 pub use run::*;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -61,6 +63,10 @@ methods! {
     "approvals.show": ShowApproval => Approval,
     "approvals.decide": Decide => Approval,
     "approvals.answer": AnswerQuestion => Approval,
+    "held.list": ListHeld => HeldCopies,
+    "held.diff": DiffHeld => HeldCopies,
+    "held.accept": AcceptHeld => HeldCopies,
+    "held.drop": DropHeld => HeldCopies,
     "audit.list": ListEvents => Events,
     "audit.show": ShowRun => RunRecord,
     "audit.export": Export => Events,

@@ -25,8 +25,6 @@ pub enum Program<'a> {
 pub enum Group<'a> {
     /// A session of its own, with no terminal.
     Session,
-    /// As `Session`, and process 1 of a new namespace.
-    Namespace,
     /// The foreground group of this terminal. The parent must have `SIGTTOU` blocked.
     Foreground(BorrowedFd<'a>),
 }
@@ -69,11 +67,7 @@ impl Exec<'_> {
             .chain([null()])
             .collect();
         let mut failure = None;
-        let namespace = if matches!(self.group, Group::Namespace) {
-            libc::CLONE_NEWPID
-        } else {
-            0
-        };
+
         let mut child = || {
             let Err(error) = self.become_program(&mut argv, &env);
             failure = Some(error);
@@ -82,11 +76,7 @@ impl Exec<'_> {
         // SAFETY: this thread is suspended while the child uses its memory, and `become_program`
         // only makes system calls: it takes no lock and does not allocate.
         let pid = unsafe {
-            clone::<{ 32 << 10 }>(
-                libc::CLONE_VM | libc::CLONE_VFORK | namespace,
-                self.keys,
-                &mut child,
-            )
+            clone::<{ 32 << 10 }>(libc::CLONE_VM | libc::CLONE_VFORK, self.keys, &mut child)
         };
         let pid = pid.map_err(|error| (Step::Other, error))?;
         failure.map_or(Ok(pid), |failure| {
@@ -148,7 +138,7 @@ impl Exec<'_> {
         use rustix::{process, stdio};
         set_tag(self.keys, self.tag)?;
         match self.group {
-            Group::Session | Group::Namespace => _ = process::setsid()?,
+            Group::Session => _ = process::setsid()?,
             Group::Foreground(terminal) => {
                 process::setpgid(None, None)?;
                 rustix::termios::tcsetpgrp(terminal, process::getpid())?;
@@ -157,13 +147,60 @@ impl Exec<'_> {
         stdio::dup2_stdin(self.stdio[0])?;
         stdio::dup2_stdout(self.stdio[1])?;
         stdio::dup2_stderr(self.stdio[2])?;
-        process::umask(rustix::fs::Mode::from_raw_mode(self.umask));
+        // SAFETY: the call takes no pointer, and cannot fail.
+        unsafe {
+            syscall(
+                libc::SYS_umask,
+                self.umask,
+                0usize,
+                0usize,
+                0usize,
+                0usize,
+                self.keys.launch,
+            )
+        };
         if let Some(ruleset) = self.ruleset {
             // SAFETY: the call takes no pointer.
             checked(unsafe { syscall(libc::SYS_landlock_restrict_self, ruleset.as_raw_fd(), 0) })?;
         }
         Ok(SigSet::empty().thread_set_mask()?)
     }
+}
+
+/// Forks process 1 of a new namespace, as a child of this process's parent. Returns its id, or in
+/// the child nothing. The process must have one thread.
+pub fn fork_namespace() -> io::Result<Option<i32>> {
+    let flags = libc::CLONE_NEWPID | libc::CLONE_PARENT | libc::SIGCHLD;
+    // SAFETY: with no stack given this is a fork, and no other thread can be holding a lock.
+    let pid = checked(unsafe {
+        syscall(
+            libc::SYS_clone,
+            flags as libc::c_ulong,
+            0usize,
+            0usize,
+            0usize,
+            0usize,
+        )
+    })?;
+    Ok((pid != 0).then_some(pid as i32))
+}
+
+/// Changes what `ps` shows. The name must be no longer than this process's `argv[0]`.
+pub fn rename_process(name: &CStr) -> io::Result<()> {
+    unsafe extern "C" {
+        static program_invocation_name: *mut c_char;
+    }
+    // SAFETY: libc points this at `argv[0]`, which is writable, and to which no reference is held.
+    let old = unsafe {
+        std::slice::from_raw_parts_mut(
+            program_invocation_name.cast::<u8>(),
+            libc::strlen(program_invocation_name),
+        )
+    };
+    old.iter_mut()
+        .zip(name.to_bytes().iter().chain(std::iter::repeat(&0)))
+        .for_each(|(slot, byte)| *slot = *byte);
+    Ok(rustix::thread::set_name(name)?)
 }
 
 /// Runs `child` in a copy of the shim, tagged, and exits with what it returns.

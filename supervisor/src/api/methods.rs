@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use pinfold_policy::{Policy, UnknownName, harness};
 use pinfold_protocol::api::*;
+use pinfold_protocol::held::Action;
 use pinfold_protocol::wire::Inbox;
 use serde::Serialize;
 use serde_json::Value;
@@ -153,6 +154,11 @@ pub async fn route(
         ShowApproval::METHOD => waiting(session, s.show_approval(call!())),
         Decide::METHOD => now(s.decide(call!()).await),
         AnswerQuestion::METHOD => now(s.answer_question(call!()).await),
+
+        ListHeld::METHOD => later(s.on_held(Action::List, parse::<ListHeld>(params)?.0)),
+        DiffHeld::METHOD => later(s.on_held(Action::Diff, parse::<DiffHeld>(params)?.0)),
+        AcceptHeld::METHOD => later(s.on_held(Action::Accept, parse::<AcceptHeld>(params)?.0)),
+        DropHeld::METHOD => later(s.on_held(Action::Drop, parse::<DropHeld>(params)?.0)),
 
         ListEvents::METHOD => {
             let query = call!();

@@ -3,6 +3,7 @@
 mod connection;
 mod foreign;
 mod harness;
+mod held;
 mod methods;
 mod session;
 mod spaces;

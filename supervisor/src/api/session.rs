@@ -6,6 +6,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use pinfold_policy::OsText;
 use pinfold_policy::host::Identity;
 use pinfold_protocol::api::{Code, Error};
 use serde::Serialize;
@@ -115,6 +116,24 @@ impl Session {
             })?,
             name,
         )
+    }
+
+    /// The space of a call that names either one or a worktree.
+    pub fn space_or_worktree(
+        &self,
+        space: Option<&str>,
+        worktree: Option<&OsText>,
+    ) -> Result<Option<StoredSpace>, Error> {
+        match (space, worktree) {
+            (Some(name), None) => self.space(name).map(Some),
+            (None, Some(worktree)) if worktree.as_bytes().len() >= libc::PATH_MAX as usize => {
+                Err(Code::INVALID_PARAMS.because("worktree: it is longer than a path can be"))
+            }
+            (None, Some(worktree)) if worktree.is_absolute() => Ok(None),
+            (None, Some(worktree)) => Err(Code::INVALID_PARAMS
+                .because(format_args!("worktree: {worktree} is not an absolute path"))),
+            _ => Err(Code::INVALID_PARAMS.because("give either a space or a worktree")),
+        }
     }
 
     /// The space that a call names, or inside a cell, that cell's.

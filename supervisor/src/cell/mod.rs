@@ -2,32 +2,37 @@
 
 mod cgroup;
 mod launch;
+mod monitor;
 mod pool;
-mod shim;
+mod process;
 
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
+use anyhow::Context;
 pub use cgroup::{Cgroup, Usage, controllers};
 pub use launch::Commission;
 use parking_lot::Mutex;
 use pinfold_policy::posture::{Guard, GuardKind};
 use pinfold_protocol::api::{Code, Error};
-use pinfold_protocol::shim::{Exit, NotStarted, Notice, Order, Start};
+use pinfold_protocol::shim::{Exit, NotStarted, Notice, Order, Start, Tag};
 use pinfold_protocol::wire::Inbox;
 pub use pool::Pool;
-pub use shim::Image;
+pub use process::Image;
 use tokio::sync::Notify;
 use tokio::sync::mpsc::UnboundedSender;
 use tokio_util::sync::CancellationToken;
 
+use crate::held;
 use crate::ledger::Ledger;
 use crate::line::Line;
 use crate::quota::Share;
 use crate::survey::Survey;
-use crate::warden;
+
+/// A broker that has not made its cell ready for a run by then is ended, with the cell.
+const PREPARE_PATIENCE: Duration = Duration::from_secs(120);
 
 /// What a run hears from its cell.
 #[derive(Debug)]
@@ -46,7 +51,7 @@ pub enum News {
 pub struct Cell {
     link: Arc<Link>,
     pub ledger: Arc<Ledger>,
-    pub warden: warden::Handle,
+    held: held::Probe,
     pub cgroup: Option<Arc<Cgroup>>,
     /// The survey whose guards are in place.
     survey: Mutex<Arc<Survey>>,
@@ -64,6 +69,7 @@ pub struct Cell {
 struct Link {
     line: Line,
     shim: Arc<OwnedFd>,
+    monitor: monitor::Handle,
     empty: AtomicBool,
     swept: Notify,
     /// The shim has closed its socket, or is being killed.
@@ -76,6 +82,7 @@ impl Link {
     fn kill(&self) {
         self.closing.cancel();
         _ = rustix::process::pidfd_send_signal(&self.shim, rustix::process::Signal::KILL);
+        self.monitor.end();
     }
 
     /// Passes the shim's notices on until it ends, and says why it did.
@@ -164,7 +171,7 @@ impl Cell {
         let swept = self.link.swept.notified();
         self.order(&Order::Sweep, &[]).await;
         if tokio::time::timeout(
-            std::time::Duration::from_secs(6),
+            Duration::from_secs(6),
             self.link.closing.run_until_cancelled(swept),
         )
         .await
@@ -174,20 +181,37 @@ impl Cell {
         }
     }
 
-    /// Brings the guards up to date with what the host looks like now.
-    async fn adopt(&self, survey: &Arc<Survey>) -> Result<(), Error> {
+    /// Brings the guards, the broker's rules and the held copies up to date with what the host has now.
+    async fn prepare(&self, survey: &Arc<Survey>) -> Result<(), Error> {
         self.touch();
-        if !Arc::ptr_eq(&self.survey.lock(), survey) {
-            self.warden
-                .adopt(survey.posture.clone())
-                .await
+        let (monitor, earlier) = (&self.link.monitor, self.survey.lock().clone());
+        let is_new = !Arc::ptr_eq(&earlier, survey);
+        if is_new || !monitor.is_quiet() || self.held.has_copies() {
+            let prepared = tokio::time::timeout(
+                PREPARE_PATIENCE,
+                monitor.prepare(is_new.then(|| survey.posture.clone())),
+            )
+            .await;
+            prepared
+                .context("the cell's broker did not answer")
+                .flatten()
                 .map_err(|error| {
                     self.kill();
                     Code::CANNOT_CONFINE.because(error)
                 })?;
+        }
+        if is_new {
             (*self.survey.lock(), *self.patrolled.lock()) = (survey.clone(), survey.clone());
         }
         Ok(())
+    }
+
+    /// Waits until all that a run has left is in the ledger. If that takes too long, it ends the cell and says no.
+    pub async fn settle(&self, tag: Tag, patience: Duration) -> bool {
+        tokio::time::timeout(patience, self.link.monitor.settle(tag))
+            .await
+            .inspect_err(|_| self.kill())
+            .is_ok()
     }
 
     /// Hides the credential stores that the user has made since the cell's last run began.
@@ -206,7 +230,7 @@ impl Cell {
             let is_store = |guard: &&Guard| {
                 guard.kind == GuardKind::Hidden && !survey.posture.worktree.holds(&guard.path)
             };
-            self.warden.add_guards(
+            self.link.monitor.add_guards(
                 survey
                     .posture
                     .guards

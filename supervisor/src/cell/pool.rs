@@ -9,11 +9,10 @@ use pinfold_policy::SpaceTerms;
 use pinfold_protocol::api::Error;
 use tokio::sync::OnceCell;
 
-use super::shim::Spare;
+use super::process::Spare;
 use super::{Cell, Commission};
 use crate::quota::{Quota, Share};
 use crate::store::StoredSpace;
-use crate::warden::Made;
 
 /// How long a cell with no run and no process is kept.
 const IDLE_EXPIRY: Duration = Duration::from_secs(30 * 60);
@@ -27,7 +26,6 @@ struct Kept {
     slots: HashMap<String, Slot>,
     /// Cells that take no new run, and end with their last.
     retired: Vec<Weak<Cell>>,
-    made: Option<Arc<Mutex<Made>>>,
     /// The space as it was when these cells were made.
     made_for: Option<(SpaceTerms, u64)>,
 }
@@ -45,7 +43,8 @@ impl Pool {
     /// The space's cell for this posture, or without a space a fresh one.
     pub async fn cell(&self, order: &Commission<'_>) -> Result<Arc<Cell>, Error> {
         let Some(space) = order.space else {
-            let cell = Arc::new(Cell::launch(order, self.share(order)?, Arc::default()).await?);
+            let cell = Arc::new(Cell::launch(order, self.share(order)?).await?);
+            cell.prepare(order.survey).await?;
             let mut fresh = self.fresh.lock();
             fresh.retain(|cell| cell.strong_count() > 0);
             fresh.push(Arc::downgrade(&cell));
@@ -68,13 +67,10 @@ impl Pool {
                     .clone(),
             }
         };
-        let launch = || async {
-            Ok::<_, Error>(Arc::new(
-                Cell::launch(order, self.share(order)?, self.made(order, space.id)?).await?,
-            ))
-        };
+        let launch =
+            || async { Ok::<_, Error>(Arc::new(Cell::launch(order, self.share(order)?).await?)) };
         let cell = slot.get_or_try_init(launch).await?.clone();
-        cell.adopt(order.survey).await?;
+        cell.prepare(order.survey).await?;
         Ok(cell)
     }
 
@@ -97,21 +93,6 @@ impl Pool {
 
     pub fn spaces(&self) -> Vec<i64> {
         self.by_space.lock().keys().copied().collect()
-    }
-
-    fn made(&self, order: &Commission, space: i64) -> Result<Arc<Mutex<Made>>, Error> {
-        if order.survey.posture.landlock.removal {
-            return Ok(Arc::default());
-        }
-        let mut by_space = self.by_space.lock();
-        let made = &mut by_space.entry(space).or_default().made;
-        if made.is_none() {
-            *made = Some(Arc::new(Mutex::new(Made::load(
-                &order.supervisor.store,
-                space,
-            )?)));
-        }
-        Ok(made.clone().unwrap_or_default())
     }
 
     /// At the quota, the user's longest idle cell makes room.

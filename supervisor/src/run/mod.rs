@@ -29,6 +29,8 @@ use streams::Streams;
 
 /// A shim that has not ended a run by then is ended itself, with its cell.
 const KILL_PATIENCE: Duration = Duration::from_secs(6);
+/// The same for a broker that has not judged what a run left.
+const SETTLE_PATIENCE: Duration = Duration::from_secs(120);
 /// How often the modes of a plain terminal are looked at: sooner than anyone types after a prompt.
 const MODES_ROUND: Duration = Duration::from_millis(25);
 
@@ -323,7 +325,7 @@ impl<'a> Running<'a> {
         );
         let duration_us = self.began.elapsed().as_micros() as u64;
         let is_setup = matches!(ending, Ending::NotStarted(NotStarted::Setup(_)));
-        let (exit, error) = match ending {
+        let (exit, mut error) = match ending {
             Ending::Exited(exit) => (exit, None),
             Ending::Lost(why) => (
                 Exit {
@@ -352,7 +354,17 @@ impl<'a> Running<'a> {
         if cell.is_retired() && !exit.cell_empty {
             cell.order(&Order::Kill(self.tag), &[]).await;
         }
-        cell.warden.settle().await;
+        // A broker that has stalled must not hold up a run that is being ended.
+        let patience = if self.timed_out || self.cancelled {
+            KILL_PATIENCE
+        } else {
+            SETTLE_PATIENCE
+        };
+        if !cell.settle(self.tag, patience).await {
+            error = error.or(Some(
+                "the cell was ended, as its broker did not answer".into(),
+            ));
+        }
         if let (Some(before), Some(cgroup)) = (self.usage, &cell.cgroup) {
             limits_hit(posture, before, cgroup.usage())
                 .for_each(|denial| cell.ledger.deny(Some(self.tag), denial));

@@ -77,16 +77,7 @@ pub fn check(call: &Run) -> Result<(), Error> {
 }
 
 pub fn space(session: &Session, call: &Run) -> Result<Option<StoredSpace>, Error> {
-    match (&call.space, &call.worktree) {
-        (Some(name), None) => session.space(name).map(Some),
-        (None, Some(worktree)) if worktree.as_bytes().len() >= libc::PATH_MAX as usize => {
-            Err(Code::INVALID_PARAMS.because("worktree: it is longer than a path can be"))
-        }
-        (None, Some(worktree)) if worktree.is_absolute() => Ok(None),
-        (None, Some(worktree)) => Err(Code::INVALID_PARAMS
-            .because(format_args!("worktree: {worktree} is not an absolute path"))),
-        _ => Err(Code::INVALID_PARAMS.because("give either a space or a worktree")),
-    }
+    session.space_or_worktree(call.space.as_deref(), call.worktree.as_ref())
 }
 
 pub async fn survey(
@@ -106,6 +97,12 @@ pub async fn survey(
             mode: call.mode,
             deny: call.deny,
             presets: call.presets.clone(),
+            protect: [
+                space
+                    .map(|space| space.definition.protect.clone())
+                    .unwrap_or_default(),
+                call.protect.clone(),
+            ],
             limits: call.limits,
         },
         worktree: worktree.map(|path| path.to_path_buf()).unwrap_or_default(),

@@ -1,17 +1,16 @@
 //! Stored spaces, and the files that their runs made.
 
-use std::collections::HashSet;
 use std::sync::Arc;
 
 use pinfold_policy::host::Identity;
 use pinfold_policy::{OsText, Pattern, SpaceTerms, UnknownName};
 use pinfold_protocol::api::{Code, Error, EventKind};
+use pinfold_protocol::broker::FileId;
 use rusqlite::OptionalExtension;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::{Change, Event, Store, Subject, json_column};
-use crate::survey::FileId;
 
 #[derive(Debug, Clone)]
 pub struct StoredSpace {
@@ -184,21 +183,6 @@ impl Store {
                     .execute(&format!("DELETE FROM {table} WHERE space = ?"), [space.id])?;
             }
             change.record_space(space, "delete", actor, None)
-        })
-    }
-
-    pub(crate) fn made(&self, space: i64) -> Result<HashSet<FileId>, Error> {
-        let id = |row: &rusqlite::Row| {
-            Ok((
-                row.get::<_, i64>(0)? as u64,
-                row.get::<_, i64>(1)? as u64,
-                row.get(2)?,
-            ))
-        };
-        self.read(|db| {
-            db.prepare("SELECT device, inode, born FROM made WHERE space = ?")?
-                .query_map([space], id)?
-                .collect()
         })
     }
 

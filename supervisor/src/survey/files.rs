@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use pinfold_policy::host::{Entry, Files, LONGEST_READ};
+use pinfold_protocol::broker::{FileId, file_id};
 use rustix::fs::{AtFlags, CWD, FileType, StatxFlags};
 use rustix::io::Errno;
 
@@ -22,21 +23,6 @@ pub struct Witness {
     stamp: Option<Stamp>,
     /// Whether its content was relied on, and not just its being there.
     pub whole: bool,
-}
-
-/// Which file this is. The birth time tells it from a later one with the same inode number.
-pub type FileId = (u64, u64, i64);
-
-pub fn file_id(stat: &rustix::fs::Statx) -> FileId {
-    let device = rustix::fs::makedev(stat.stx_dev_major, stat.stx_dev_minor);
-    (
-        device,
-        stat.stx_ino,
-        stat.stx_btime
-            .tv_sec
-            .wrapping_mul(1_000_000_000)
-            .wrapping_add(stat.stx_btime.tv_nsec.into()),
-    )
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -161,16 +147,12 @@ impl Files for RealFiles {
         Some(names)
     }
 
-    fn links(&self, folder: &Path) -> Vec<OsString> {
-        let entries = self
-            .entries(folder)
-            .into_iter()
-            .flatten()
-            .map_while(Result::ok);
+    fn links(&self, folder: &Path) -> Option<Vec<OsString>> {
+        let entries = self.entries(folder)?.map_while(Result::ok);
         let links = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_symlink()));
         let mut names: Vec<OsString> = links.map(|link| link.file_name()).collect();
         names.sort();
-        names
+        Some(names)
     }
 
     fn read(&self, file: &Path) -> Option<Vec<u8>> {

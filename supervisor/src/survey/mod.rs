@@ -11,7 +11,6 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use anyhow::Context;
-pub use files::{FileId, file_id};
 use files::{RealFiles, Witness};
 use parking_lot::Mutex;
 use pinfold_policy::host::Host;

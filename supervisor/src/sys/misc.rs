@@ -7,7 +7,6 @@ use std::sync::Once;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use pinfold_shim::sys::checked;
-use rustix::io::Errno;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
@@ -39,31 +38,6 @@ pub fn peer_groups(socket: impl AsFd) -> io::Result<Vec<u32>> {
             asked => return asked.map(|_| groups),
         }
     }
-}
-
-type AddressCall =
-    unsafe extern "C" fn(libc::c_int, *const libc::sockaddr, libc::socklen_t) -> libc::c_int;
-
-/// Connects to an address of any family, given as the kernel takes it.
-pub fn connect_raw(socket: impl AsFd, address: &[u8]) -> Result<(), Errno> {
-    with_address(libc::connect, socket, address)
-}
-
-pub fn bind_raw(socket: impl AsFd, address: &[u8]) -> Result<(), Errno> {
-    with_address(libc::bind, socket, address)
-}
-
-fn with_address(call: AddressCall, socket: impl AsFd, address: &[u8]) -> Result<(), Errno> {
-    // SAFETY: for both calls the kernel copies `address.len()` bytes, and needs no alignment for that.
-    let done = checked(unsafe {
-        call(
-            socket.as_fd().as_raw_fd(),
-            address.as_ptr().cast(),
-            address.len() as _,
-        )
-    });
-    done.map(drop)
-        .map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::IO))
 }
 
 /// The socket that systemd opened for this process, once.
