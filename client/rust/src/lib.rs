@@ -90,6 +90,11 @@ impl<'a, C: Call> Outgoing<'a, C> {
             params,
         }
     }
+
+    /// The bytes to send, for [`Client::send_some`].
+    pub fn line(&self) -> io::Result<Vec<u8>> {
+        pinfold_protocol::wire::encode(self)
+    }
 }
 
 impl Client {
@@ -141,6 +146,16 @@ impl Client {
         match pinfold_protocol::wire::send(&self.socket, &Outgoing::new(id, params), fds) {
             // A supervisor that turns a connection away says why first, and that is still to be read.
             Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+            sent => sent,
+        }
+    }
+
+    /// Writes once, for a caller that has made the socket non-blocking. Returns how many bytes it is
+    /// done with. The descriptors go with the first of them.
+    pub fn send_some(&self, bytes: &[u8], fds: &[BorrowedFd]) -> io::Result<usize> {
+        match pinfold_protocol::wire::send_some(&self.socket, bytes, fds) {
+            // The supervisor's reason for closing is still to be read.
+            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(bytes.len()),
             sent => sent,
         }
     }

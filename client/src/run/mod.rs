@@ -1,38 +1,48 @@
 //! `pinfold run`: hands one program to the supervisor, and stands between it and the caller.
 
+mod connection;
 mod pace;
 mod relay;
 mod report;
 mod signals;
 mod terminal;
+mod watchdog;
 
 use std::ffi::OsString;
 use std::io::Write;
-use std::os::fd::AsFd;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use connection::Connection;
 use nix::libc;
 use nix::sys::signal::Signal;
 use pace::Pace;
+use pinfold_client::Incoming;
 use pinfold_client::protocol::{
-    Finished, Input, Output, Release, Report, Resize, Run, SendSignal, Switched, Waiting,
+    Finished, Hello, Input, Output, Release, Report, Resize, Run, SendSignal, Switched, Waiting,
 };
-use pinfold_client::{Client, Incoming};
-use pinfold_policy::ClassSet;
+use pinfold_policy::{ClassSet, OsText};
 use pinfold_supervisor::Lifetime;
 use relay::{Plumbing, Relay};
 use report::ReportFile;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use serde_json::Value;
 use signals::{Interrupt, Signals};
 use terminal::Screen;
+use watchdog::{Cause, Watchdog};
 
 use crate::posture::Choice;
 use crate::{link, output};
 
 const CTRL_C: u8 = 3;
+const TIMED_OUT: i32 = 124;
+
+/// The ids of the command's calls.
+const RUN: u64 = 1;
+const PROBE: u64 = 2;
+
+/// Whether the keyboard is this run's to read can change without notice.
+const KEYBOARD_ROUND: Duration = Duration::from_millis(200);
 
 const AFTER_HELP: &str = "Examples:
   pinfold run --mode plan -- git log -3
@@ -109,7 +119,7 @@ impl Args {
             has_lost,
             interrupt,
         } = link::over_socket(policy, lifetime, |socket| {
-            attend(&mut Client::over(socket), call)
+            attend(Connection::over(socket)?, call)
         })?;
         report_file.map_or(Ok(()), |file| file.write(&report))?;
         report.error.iter().for_each(output::remark);
@@ -140,15 +150,20 @@ struct Outcome {
     interrupt: Option<Interrupt>,
 }
 
-struct Attendant<'a> {
-    client: &'a mut Client,
-    request: Value,
+struct Attendant {
+    connection: Connection,
+    watchdog: Watchdog,
     signals: Signals,
     screen: Option<Screen>,
     relays: Vec<Relay>,
 }
 
-fn attend(client: &mut Client, mut call: Run) -> Result<Outcome> {
+enum Ending {
+    Finished(Report),
+    Stalled(Cause),
+}
+
+fn attend(mut connection: Connection, mut call: Run) -> Result<Outcome> {
     let Plumbing {
         stdio,
         passed,
@@ -157,32 +172,31 @@ fn attend(client: &mut Client, mut call: Run) -> Result<Outcome> {
     } = Plumbing::new()?;
     (call.stdio, call.terminal) = (Some(stdio), screen.as_ref().map(Screen::describe));
     let signals = Signals::catch()?;
-    let request = client
-        .begin(&call, &passed.iter().map(AsFd::as_fd).collect::<Vec<_>>())?
-        .into();
-    drop(passed);
+    connection.send(Some(RUN), &call, passed)?;
     let mut attendant = Attendant {
-        client,
-        request,
+        connection,
+        watchdog: Watchdog::new(call.timeout_ms.map(Duration::from_millis)),
         signals,
         screen,
         relays,
     };
-    let report = attendant.wait()?;
+    let ending = attendant.wait()?;
     let interrupt = attendant.signals.interrupt;
     drop((attendant.screen, attendant.signals));
+    let report = match ending {
+        Ending::Finished(report) => report,
+        Ending::Stalled(cause) => give_up(cause, interrupt),
+    };
     let unfinished: Vec<_> = attendant
         .relays
         .iter_mut()
         .filter_map(Relay::finish)
         .collect();
     if !unfinished.is_empty() {
-        _ = attendant.client.notify(
-            &Release {
-                descriptors: unfinished.len(),
-            },
-            &unfinished.iter().map(AsFd::as_fd).collect::<Vec<_>>(),
-        );
+        let release = Release {
+            descriptors: unfinished.len(),
+        };
+        _ = attendant.connection.send(None, &release, unfinished);
     }
     Ok(Outcome {
         report,
@@ -191,13 +205,36 @@ fn attend(client: &mut Client, mut call: Run) -> Result<Outcome> {
     })
 }
 
-impl Attendant<'_> {
-    fn wait(&mut self) -> Result<Report> {
+/// Ends the process here, as returning would wait for an embedded supervisor. A daemon ends the
+/// run when it finds the connection closed.
+fn give_up(cause: Cause, interrupt: Option<Interrupt>) -> ! {
+    let (what, status) = match cause {
+        Cause::Signal(signal) => (signal.as_str(), 128 + signal as i32),
+        Cause::Timeout => ("the timeout", TIMED_OUT),
+    };
+    output::remark(format_args!(
+        "the supervisor has not answered for {} after {what}; the tool may run until the supervisor resumes or is killed",
+        humantime::format_duration(watchdog::PATIENCE)
+    ));
+    if let (Some(interrupt), Cause::Signal(Signal::SIGINT)) = (interrupt, cause) {
+        interrupt.pass_on();
+    }
+    std::process::exit(status)
+}
+
+impl Attendant {
+    fn wait(&mut self) -> Result<Ending> {
         let mut pace = Pace::new();
         loop {
+            if self.watchdog.is_probe_due() {
+                self.probe(Cause::Timeout)?;
+            }
+            // This comes before the look at the socket, so that time which the command itself
+            // spent stopped or blocked does not count against the supervisor.
+            let lapsed = self.watchdog.lapsed();
             let keys = self.screen.as_ref().map(Screen::keys);
             let mut fds = vec![
-                PollFd::new(&*self.client, PollFlags::IN),
+                self.connection.awaited(),
                 PollFd::new(&self.signals, PollFlags::IN),
             ];
             if let Some(pause) = pace.pause() {
@@ -206,13 +243,14 @@ impl Attendant<'_> {
             fds.extend(self.relays.iter().filter_map(Relay::awaited));
             fds.extend(
                 keys.flatten()
+                    .filter(|_| self.connection.has_room())
                     .map(|keys| PollFd::from_borrowed_fd(keys, PollFlags::IN)),
             );
-            // Whether the keyboard is this run's to read can change without notice.
-            let patience = keys.map(|_| Timespec {
-                tv_sec: 0,
-                tv_nsec: 200_000_000,
-            });
+            let patience = [keys.map(|_| KEYBOARD_ROUND), self.watchdog.time_left()]
+                .into_iter()
+                .flatten()
+                .min()
+                .and_then(|time| Timespec::try_from(time).ok());
             rustix::io::retry_on_intr(|| poll(&mut fds, patience.as_ref()))?;
             let ready: Vec<bool> = fds.iter().map(|fd| !fd.revents().is_empty()).collect();
             let (mut others, mut moved) = (ready[2..].iter().copied(), 0);
@@ -232,33 +270,53 @@ impl Attendant<'_> {
                 .filter(|_| others.next() == Some(true))
                 .and_then(Screen::read)
             {
-                if data.as_bytes().contains(&CTRL_C) {
-                    self.signals.interrupt = Some(Interrupt::Typed);
-                }
-                self.client.notify(
-                    &Input {
-                        request: self.request.clone(),
-                        data,
-                        end,
-                    },
-                    &[],
-                )?;
+                self.pass_keys(data, end)?;
             }
             if ready[1] {
                 self.pass_signal()?;
             }
             if ready[0] {
-                self.client
-                    .fill()
-                    .map_err(pinfold_client::ClientError::from)?;
-                while let Some(incoming) = self.client.arrived()? {
-                    if incoming.method.is_none() {
-                        return Ok(incoming.body::<Finished>()?.report);
-                    }
-                    self.hear(incoming)?;
+                if let Some(report) = self.exchange()? {
+                    return Ok(Ending::Finished(report));
                 }
+            } else if let Some(cause) = lapsed {
+                return Ok(Ending::Stalled(cause));
             }
         }
+    }
+
+    /// Sends and reads what the socket is ready for. Returns the report, once it has come.
+    fn exchange(&mut self) -> Result<Option<Report>> {
+        self.connection.flush()?;
+        self.connection.fill()?;
+        while let Some(incoming) = self.connection.arrived()? {
+            match (&incoming.method, incoming.id) {
+                (Some(_), _) => self.hear(incoming)?,
+                (None, Some(PROBE)) => self.watchdog.answered(),
+                (None, _) => return Ok(Some(incoming.body::<Finished>()?.report)),
+            }
+        }
+        self.watchdog.heard();
+        Ok(None)
+    }
+
+    fn probe(&mut self, cause: Cause) -> Result<()> {
+        self.watchdog.probed(cause);
+        Ok(self.connection.send(Some(PROBE), &Hello {}, Vec::new())?)
+    }
+
+    fn pass_keys(&mut self, data: OsText, end: bool) -> Result<()> {
+        let interrupts = data.as_bytes().contains(&CTRL_C);
+        self.connection.notify(&Input {
+            request: RUN.into(),
+            data,
+            end,
+        })?;
+        if interrupts {
+            self.signals.interrupt = Some(Interrupt::Typed);
+            self.probe(Cause::Signal(Signal::SIGINT))?;
+        }
+        Ok(())
     }
 
     fn hear(&mut self, incoming: Incoming) -> Result<()> {
@@ -287,14 +345,11 @@ impl Attendant<'_> {
         Ok(())
     }
 
-    fn signal(&self, signal: Signal) -> Result<()> {
-        Ok(self.client.notify(
-            &SendSignal {
-                request: self.request.clone(),
-                signal: signal as i32,
-            },
-            &[],
-        )?)
+    fn signal(&mut self, signal: Signal) -> Result<()> {
+        Ok(self.connection.notify(&SendSignal {
+            request: RUN.into(),
+            signal: signal as i32,
+        })?)
     }
 
     fn pass_signal(&mut self) -> Result<()> {
@@ -309,7 +364,11 @@ impl Attendant<'_> {
                     Signal::SIGSTOP
                 })
                 .and_then(|()| self.suspend(false)),
-            Some(signal) => self.signal(signal),
+            Some(signal @ (Signal::SIGUSR1 | Signal::SIGUSR2)) => self.signal(signal),
+            Some(signal) => {
+                self.signal(signal)?;
+                self.probe(Cause::Signal(signal))
+            }
         }
     }
 
@@ -326,13 +385,10 @@ impl Attendant<'_> {
         };
         screen.take_over();
         let size = screen.describe();
-        Ok(self.client.notify(
-            &Resize {
-                request: self.request.clone(),
-                rows: size.rows,
-                columns: size.columns,
-            },
-            &[],
-        )?)
+        Ok(self.connection.notify(&Resize {
+            request: RUN.into(),
+            rows: size.rows,
+            columns: size.columns,
+        })?)
     }
 }
