@@ -77,6 +77,8 @@ impl Supervisor {
     /// Leaves the trail pruned, signed and on the disk.
     pub(crate) fn close_trail(&self) -> Result<()> {
         let pruned = self.prune();
-        self.checkpoint().and(pruned)
+        let signed = self.checkpoint();
+        self.store.close();
+        signed.and(pruned)
     }
 }

@@ -100,6 +100,7 @@ impl Change<'_> {
             result,
             deadline,
         } = opening;
+        self.check_allowance(space.subject().uid)?;
         let pending =
             format!("SELECT count(*) FROM ({SELECT}) WHERE space = ? AND state = 'pending'");
         if self

@@ -8,9 +8,10 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use pinfold_policy::{Mode, Rule};
-use pinfold_protocol::api::EventKind;
+use pinfold_protocol::api::{Error, EventKind};
 use rusqlite::{Connection, OptionalExtension};
 use serde::Serialize;
+use serde_json::{Map, Value};
 use sha2::{Digest, Sha256};
 
 /// Whose event it is.
@@ -19,6 +20,16 @@ pub struct Subject {
     pub uid: u32,
     pub space: Option<Arc<str>>,
     pub mode: Option<Mode>,
+}
+
+impl Subject {
+    /// For the supervisor's own events.
+    pub(super) fn own() -> Self {
+        Self {
+            uid: rustix::process::getuid().as_raw(),
+            ..Self::default()
+        }
+    }
 }
 
 #[derive(Debug, Clone)]
@@ -75,15 +86,44 @@ impl Event {
         }
     }
 
-    pub(super) fn lost(count: u64) -> Option<Self> {
-        let own = || Subject {
-            uid: rustix::process::getuid().as_raw(),
-            ..Subject::default()
+    /// A `run.start` that names the supervisor which owes it an end.
+    pub(super) fn with_supervisor(&self, id: &str) -> Self {
+        let members = self.detail.strip_suffix('}').unwrap_or("{");
+        let comma = if members == "{" { "" } else { "," };
+        Self {
+            detail: format!(r#"{members}{comma}"supervisor":"{id}"}}"#),
+            subject: self.subject.clone(),
+            posture: self.posture.clone(),
+            ..*self
+        }
+    }
+
+    /// About how many bytes it takes in the database.
+    pub(super) fn size(&self) -> u64 {
+        const COLUMNS: usize = 80;
+        (COLUMNS + self.posture.as_ref().map_or(0, String::len) + self.detail.len()) as u64
+    }
+
+    /// A `run.end` whose `error` says that it could not be written when the run ended.
+    pub(super) fn delayed_by(&self, cause: &Error) -> Self {
+        let mut detail: Map<String, Value> = serde_json::from_str(&self.detail).unwrap_or_default();
+        let late = format!("its end was recorded late, and its caller got this error: {cause}");
+        let error = match detail.get("error").and_then(Value::as_str) {
+            Some(earlier) => format!("{earlier}; {late}"),
+            None => late,
         };
+        detail.insert("error".into(), error.into());
+        Self {
+            detail: Value::from(detail).to_string(),
+            ..self.clone()
+        }
+    }
+
+    pub(super) fn lost(count: u64) -> Option<Self> {
         (count > 0).then(|| {
             Self::new(
                 EventKind::Folded,
-                &own(),
+                &Subject::own(),
                 &serde_json::json!({ "events": count, "why": "the trail could not keep up" }),
             )
         })
@@ -246,11 +286,7 @@ impl<'a> Row<'a> {
             Some(rest) if !members.iter().any(|(name, _)| is_first(name, rest)) => {
                 write!(line, ",{rest}")
             }
-            _ => write!(
-                line,
-                r#","mangled":{}"#,
-                serde_json::Value::from(self.detail)
-            ),
+            _ => write!(line, r#","mangled":{}"#, Value::from(self.detail)),
         }
     }
 

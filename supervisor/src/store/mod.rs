@@ -1,34 +1,45 @@
 //! `pinfold.db`: spaces and the trail. Several supervisors may share one.
 
+mod allowance;
 mod approvals;
 mod event;
+mod lease;
 mod ocsf;
+mod place;
 mod read;
+mod recovery;
 mod report;
+mod retention;
 mod reviews;
 mod signer;
 mod spaces;
+mod upgrade;
 mod upkeep;
 mod verify;
 
-use std::collections::HashSet;
 use std::fs::{DirBuilder, File};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use allowance::Allowance;
 use anyhow::{Context, Result};
 pub use approvals::Opening;
 pub use event::{Event, Subject, now_ms};
+use lease::Lease;
 use parking_lot::Mutex;
-use pinfold_protocol::api::{Code, Error};
+use pinfold_protocol::api::{Code, Error, EventKind};
+use place::Place;
 pub use read::Reader;
 use rusqlite::config::DbConfig;
 use rusqlite::{Connection, OpenFlags};
 use rusqlite_migration::{M, Migrations};
 pub use spaces::{Definition, StoredSpace};
 pub use upkeep::Lifetime;
+
+const DATABASE: &str = "pinfold.db";
+const LOG: &str = "pinfold.db-wal";
 
 const SCHEMA: &[M] = &[
     M::up(include_str!("schema-1.sql")),
@@ -42,16 +53,19 @@ pub struct Store {
     folder: PathBuf,
     /// Begins every run's id, so that ids from many hosts do not collide.
     trail: String,
-    writer: Mutex<Writer>,
+    database: Place,
+    log: Place,
+    writer: Mutex<Connection>,
+    /// After `writer`, so that it is dropped later.
+    sharing: upgrade::Sharing,
+    lease: Lease,
+    allowance: Mutex<Allowance>,
+    /// Upkeep has found the write-ahead log gone, which the warm path does not look for.
+    has_lost_log: AtomicBool,
     queue: Mutex<Queue>,
     /// Something was written that is not yet on the disk, or not yet signed.
     unsynced: AtomicBool,
     unsigned: AtomicBool,
-}
-
-struct Writer {
-    db: Connection,
-    stored_postures: HashSet<String>,
 }
 
 #[derive(Default)]
@@ -77,7 +91,7 @@ fn json_column<T: serde::de::DeserializeOwned>(
 
 fn connect(folder: &Path) -> rusqlite::Result<Connection> {
     let db = Connection::open_with_flags(
-        folder.join("pinfold.db"),
+        folder.join(DATABASE),
         OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX,
     )?;
     db.busy_timeout(Duration::from_secs(30))?;
@@ -104,27 +118,38 @@ impl Store {
         };
         // A connection that is not kept must be closed before `set_up`: closing any descriptor for
         // the database, as that does, drops every lock that this process has on it.
-        let current = connect(folder)
+        let current = Self::find(folder)
             .ok()
-            .filter(|db| version(db) == Ok(SCHEMA.len() as i64));
-        let db = current.map_or_else(|| Self::set_up(folder), Ok)?;
+            .filter(|(_, db)| version(db) == Ok(SCHEMA.len() as i64));
+        let (database, db) = current.map_or_else(|| Self::set_up(folder), Ok)?;
         let trail = db.query_row("SELECT value FROM meta WHERE key = 'trail'", [], |row| {
             row.get(0)
         })?;
+        let disk = rustix::fs::statvfs(folder)?;
         Ok(Self {
             folder: folder.into(),
             trail,
-            writer: Mutex::new(Writer {
-                db,
-                stored_postures: HashSet::new(),
-            }),
+            database,
+            log: Place::of(folder.join(LOG))?,
+            writer: Mutex::new(db),
+            sharing: Default::default(),
+            lease: Lease::new(folder)?,
+            allowance: Mutex::new(Allowance::for_disk(
+                disk.f_blocks.saturating_mul(disk.f_frsize),
+            )),
+            has_lost_log: AtomicBool::new(false),
             queue: Mutex::default(),
             unsynced: AtomicBool::new(false),
             unsigned: AtomicBool::new(false),
         })
     }
 
-    fn set_up(folder: &Path) -> Result<Connection> {
+    /// The place is noted first, so that a replacement in between shows as one.
+    fn find(folder: &Path) -> Result<(Place, Connection)> {
+        Ok((Place::of(folder.join(DATABASE))?, connect(folder)?))
+    }
+
+    fn set_up(folder: &Path) -> Result<(Place, Connection)> {
         DirBuilder::new()
             .recursive(true)
             .mode(0o700)
@@ -136,14 +161,23 @@ impl Store {
             .append(true)
             .create(true)
             .mode(0o600)
-            .open(folder.join("pinfold.db"))?;
-        let mut db = connect(folder)?;
+            .open(folder.join(DATABASE))?;
+        let (place, mut db) = Self::find(folder)?;
         signer::make_key(folder)?;
         db.pragma_update(None, "journal_mode", "WAL")?;
         Migrations::from_slice(SCHEMA)
             .to_latest(&mut db)
             .context("it may be from a newer Pinfold")?;
-        Ok(db)
+        Ok((place, db))
+    }
+
+    /// Fails if what is written now could not be found again.
+    fn check_place(&self) -> Result<(), Error> {
+        self.database.check()?;
+        if self.has_lost_log.load(Ordering::Relaxed) {
+            self.log.check()?;
+        }
+        Ok(())
     }
 
     pub fn run_id(&self, seq: i64) -> String {
@@ -152,6 +186,9 @@ impl Store {
 
     /// Records an event with the next write, or within a second.
     pub fn queue(&self, event: Event) {
+        if !self.allowance.lock().admit(&event) {
+            return;
+        }
         let mut queue = self.queue.lock();
         if queue.events.len() < MOST_QUEUED {
             queue.events.push(event)
@@ -162,29 +199,37 @@ impl Store {
 
     /// Records an event now, and returns its number.
     pub fn record(&self, event: &Event) -> Result<i64, Error> {
-        self.write(|change| change.record(event))
+        if event.kind == EventKind::RunEnd {
+            self.record_end(event)
+        } else {
+            self.write(|change| change.record(event))
+        }
     }
 
     /// Records the start of a run, with its posture. The event's number is the run's.
     pub fn record_start(&self, event: &Event, digest: &str, posture: &str) -> Result<i64, Error> {
-        let known = self.writer.lock().stored_postures.contains(digest);
-        let seq = self.write(|change| {
-            if !known {
-                change
-                    .db
-                    .prepare_cached("INSERT OR IGNORE INTO postures VALUES (?, ?)")?
-                    .execute((digest, posture))?;
+        let event = event.with_supervisor(&self.lease.id);
+        self.attempt(|change| {
+            change.check_allowance(event.subject.uid)?;
+            self.lease.take().map_err(failed)?;
+            // Another supervisor may have pruned it since the last run.
+            let stored = "SELECT 1 FROM postures WHERE digest = ?";
+            if !change.db.prepare_cached(stored)?.exists([digest])? {
+                let insert = "INSERT INTO postures VALUES (?, ?)";
+                change.db.execute(insert, (digest, posture))?;
             }
-            change.record(event)
-        })?;
-        if !known {
-            let stored = &mut self.writer.lock().stored_postures;
-            if stored.len() >= 4096 {
-                stored.clear();
-            }
-            stored.insert(digest.into());
-        }
-        Ok(seq)
+            Ok(change.record(&event)?)
+        })
+    }
+
+    /// An end that cannot be written now waits in the queue, however long that is.
+    fn record_end(&self, event: &Event) -> Result<i64, Error> {
+        let uid = event.subject.uid;
+        let folded = self.allowance.lock().take_folded_of(uid, event.run);
+        self.queue.lock().events.extend(folded);
+        // The place is not checked again: an end belongs with its start, wherever that has gone.
+        self.transact(|change| Ok(change.record(event)?))
+            .inspect_err(|error| self.queue.lock().events.push(event.delayed_by(error)))
     }
 
     /// One transaction, which first takes in the queued events.
@@ -200,21 +245,26 @@ impl Store {
         &self,
         work: impl FnOnce(&mut Change) -> Result<T, Abort>,
     ) -> Result<T, Error> {
-        let writer = self.writer.lock();
-        let db = &writer.db;
+        self.check_place()?;
+        self.transact(work)
+    }
+
+    fn transact<T>(&self, work: impl FnOnce(&mut Change) -> Result<T, Abort>) -> Result<T, Error> {
+        let db = &*self.writer.lock();
         let mut queued = std::mem::take(&mut *self.queue.lock());
         let attempt = || {
             db.prepare_cached("BEGIN IMMEDIATE")?.execute([])?;
             let mut change = Change {
                 db,
-                trail: &self.trail,
+                store: self,
                 head: event::head(db)?,
+                charges: Vec::new(),
             };
             for event in queued.events.iter().chain(&Event::lost(queued.lost)) {
-                change.record(event)?;
+                change.append(event)?;
             }
             let done = work(&mut change)?;
-            db.prepare_cached("COMMIT")?.execute([])?;
+            change.commit()?;
             Ok::<_, Abort>(done)
         };
         let done = attempt();
@@ -238,7 +288,7 @@ impl Store {
         &self,
         work: impl FnOnce(&Connection) -> rusqlite::Result<T>,
     ) -> Result<T, Error> {
-        work(&self.writer.lock().db).map_err(failed)
+        work(&self.writer.lock()).map_err(failed)
     }
 
     /// A number that changes when another supervisor has written.
@@ -291,13 +341,33 @@ impl From<Error> for Abort {
 /// A transaction in progress.
 pub(crate) struct Change<'a> {
     pub db: &'a Connection,
-    trail: &'a str,
+    store: &'a Store,
     head: event::Head,
+    /// Users, and the bytes that count against their allowance once this is committed.
+    charges: Vec<(u32, u64)>,
 }
 
 impl Change<'_> {
     pub fn record(&mut self, event: &Event) -> rusqlite::Result<i64> {
-        self.head = event.append(self.db, self.trail, &self.head)?;
+        self.charges.push((event.subject.uid, event.size()));
+        self.append(event)
+    }
+
+    /// Refuses a user who has added too much to the trail.
+    pub fn check_allowance(&self, uid: u32) -> Result<(), Error> {
+        self.store.allowance.lock().check(uid)
+    }
+
+    fn append(&mut self, event: &Event) -> rusqlite::Result<i64> {
+        self.head = event.append(self.db, &self.store.trail, &self.head)?;
         Ok(self.head.seq)
+    }
+
+    fn commit(self) -> rusqlite::Result<()> {
+        self.db.prepare_cached("COMMIT")?.execute([])?;
+        for (uid, bytes) in self.charges {
+            self.store.allowance.lock().charge(uid, bytes);
+        }
+        Ok(())
     }
 }

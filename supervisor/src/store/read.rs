@@ -44,7 +44,7 @@ impl Filter {
         self.on_slices += &format!(" AND {}", on_slices.replace('?', &parameter));
     }
 
-    fn equal(&mut self, column: &str, value: Option<impl Into<Value>>) {
+    pub fn equal(&mut self, column: &str, value: Option<impl Into<Value>>) {
         let condition = format!("{column} = ?");
         self.add(&condition, &condition, value);
     }
@@ -60,8 +60,11 @@ impl Filter {
 
 impl Store {
     pub fn reader(&self, only: Option<u32>) -> Result<Reader<'_>, Error> {
+        self.database.check()?;
+        self.log.check()?;
         // With the disk full, what is stored can still be read.
         _ = self.flush();
+        _ = self.end_cut_off_runs();
         let db = connect(&self.folder).map_err(failed)?;
         let last = db
             .execute_batch("BEGIN")

@@ -1,12 +1,13 @@
 //! The key that signs the trail's head, and the copy of the last head that is kept beside it.
 
 use std::fs::File;
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
 
 use anyhow::{Context, Result};
 use ed25519_dalek::{Signature, Signer, SigningKey, VerifyingKey};
+use pinfold_policy::OsText;
 use rusqlite::{Connection, OptionalExtension};
 
 use super::Store;
@@ -16,20 +17,39 @@ const KEY_FILE: &str = "signing.key";
 const HEAD_FILE: &str = "head";
 
 pub(super) fn make_key(folder: &Path) -> io::Result<()> {
-    let (path, draft) = (folder.join(KEY_FILE), folder.join("signing.new"));
+    let path = folder.join(KEY_FILE);
     if path.exists() {
         return Ok(());
     }
     let mut seed = [0; 32];
     rustix::rand::getrandom(&mut seed, rustix::rand::GetRandomFlags::empty())?;
+    create_whole(&path, &seed)
+}
+
+/// A crash or a full disk leaves no file, and never part of one. The caller holds the folder's lock.
+fn create_whole(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let draft = path.with_extension("new");
     let mut file = File::options()
         .write(true)
         .create(true)
         .truncate(true)
         .mode(0o600)
         .open(&draft)?;
-    file.write_all(&seed).and_then(|()| file.sync_all())?;
+    file.write_all(bytes).and_then(|()| file.sync_all())?;
     std::fs::rename(draft, path)
+}
+
+fn read_head(path: &Path) -> io::Result<Option<Head>> {
+    let file = match File::open(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+        opened => opened?,
+    };
+    file.lock_shared()?;
+    let head = Head::parse(&io::read_to_string(file.take(4096))?);
+    // No event would ever be compared with a head from before the first.
+    head.filter(|head| head.seq > 0 || *head == Head::default())
+        .map(Some)
+        .ok_or_else(|| io::Error::other("it does not hold NUMBER:HASH"))
 }
 
 impl Store {
@@ -73,23 +93,39 @@ impl Store {
 
     /// The head outside the database, against which a rewrite of the database alone shows. Nothing
     /// in the database has a say in where it is looked for.
-    pub(super) fn kept_head(&self) -> Option<Head> {
-        let file = File::open(self.folder.join(HEAD_FILE)).ok()?;
-        file.lock_shared().ok()?;
-        Head::parse(&io::read_to_string(&file).ok()?)
+    pub(super) fn kept_head(&self) -> Result<Option<Head>> {
+        let path = self.folder.join(HEAD_FILE);
+        read_head(&path).with_context(|| {
+            format!(
+                "the head file {} is damaged, so the trail is neither verified nor signed until it is removed",
+                OsText::from(&path)
+            )
+        })
     }
 
     pub(super) fn keep_head(&self, head: &Head) -> io::Result<()> {
-        let mut options = File::options();
-        options.write(true).create(true).truncate(false).mode(0o600);
-        let file = options.open(self.folder.join(HEAD_FILE))?;
-        file.lock()?;
-        file.write_all_at(format!("{:<90}\n", head.to_string()).as_bytes(), 0)
+        let path = self.folder.join(HEAD_FILE);
+        let line = format!("{:<90}\n", head.to_string());
+        match File::options().write(true).open(&path) {
+            Ok(file) => {
+                file.lock()?;
+                file.write_all_at(line.as_bytes(), 0)
+            }
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                let turn = File::open(&self.folder)?;
+                turn.lock()?;
+                create_whole(&path, line.as_bytes())
+            }
+            Err(error) => Err(error),
+        }
     }
 
     /// The database's head, if the chain leads there from the kept one. Nothing else may be signed.
     pub(super) fn head_to_sign(&self) -> Result<Option<Head>> {
-        let mut head = self.kept_head().unwrap_or_default();
+        let Ok(kept) = self.kept_head() else {
+            return Ok(None);
+        };
+        let mut head = kept.unwrap_or_default();
         if let Some((base, signature)) = self.read(base)?.filter(|(base, _)| base.seq >= head.seq) {
             if !self.is_signed(
                 &self.signing_key()?.verifying_key(),

@@ -1,15 +1,13 @@
-//! What keeps the trail durable, signed, searchable and bounded, away from any run's path.
+//! What keeps the trail durable, signed and searchable, away from any run's path.
 
 use std::fs::File;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use anyhow::Result;
-use pinfold_protocol::api::EventKind;
-use rusqlite::{Connection, OptionalExtension};
+use rusqlite::Connection;
 
-use super::event::{self, Head};
-use super::{Event, Store, Subject, connect, now_ms};
+use super::{LOG, Store, connect, event, failed};
 
 /// Events to a block of slices.
 pub(super) const BLOCK: i64 = 2048;
@@ -33,6 +31,8 @@ pub enum Lifetime {
 impl Store {
     /// Puts all that was recorded on the disk. The supervisor calls it twice a second.
     pub fn sync(&self, lifetime: Lifetime) -> Result<()> {
+        self.check_files()?;
+        self.lease.renew()?;
         let flushed = self.flush();
         if self.unsynced.load(Relaxed) {
             self.slice_full_blocks()?;
@@ -41,10 +41,22 @@ impl Store {
         Ok(flushed?)
     }
 
+    /// What a removed log holds is moved into the database, where the next supervisor finds it.
+    fn check_files(&self) -> Result<()> {
+        self.database.check()?;
+        let found = self.log.check();
+        self.has_lost_log.store(found.is_err(), Relaxed);
+        // If there is a new log, the database is another supervisor's by now.
+        if found.is_err() && !self.folder.join(LOG).try_exists()? {
+            self.read(|db| db.execute_batch("PRAGMA wal_checkpoint(PASSIVE)"))?;
+        }
+        Ok(found?)
+    }
+
     fn sync_log(&self, lifetime: Lifetime) -> Result<()> {
         self.unsynced.store(false, Relaxed);
         // SQLite takes no lock on this file, so closing it here releases none.
-        let log = File::open(self.folder.join("pinfold.db-wal"))?;
+        let log = File::open(self.folder.join(LOG))?;
         log.sync_data()
             .inspect_err(|_| self.unsynced.store(true, Relaxed))?;
         if log.metadata()?.len()
@@ -59,7 +71,7 @@ impl Store {
                 connect(&self.folder)?.execute_batch("PRAGMA wal_checkpoint(PASSIVE)")?;
             }
             // With a reader in the way this gives up at once, and is tried again later.
-            let db = &self.writer.lock().db;
+            let db = self.writer.lock();
             db.busy_timeout(Duration::ZERO)?;
             let emptied = db.execute_batch("PRAGMA wal_checkpoint(TRUNCATE)");
             db.busy_timeout(Duration::from_secs(30)).and(emptied)?;
@@ -87,9 +99,22 @@ impl Store {
         }
     }
 
+    /// Call it last. From then on, other supervisors take this one's open runs to be cut off.
+    pub fn close(&self) {
+        self.lease.release();
+    }
+
     /// Signs the head, if it has moved, and returns it as `NUMBER:HASH`.
     pub fn checkpoint(&self, lifetime: Lifetime) -> Result<Option<String>> {
+        self.check_files()?;
+        let folded: Vec<_> = self.allowance.lock().take_folded().collect();
+        self.queue.lock().events.extend(folded);
         self.flush()?;
+        // Another supervisor's leavings must not keep this one's events from being signed.
+        let recovered = self.end_cut_off_runs();
+        if let Err(error) = recovered.and_then(|()| self.lease.clear_others().map_err(failed)) {
+            tracing::error!(%error, "cannot end the runs that were cut off");
+        }
         if !self.unsigned.load(Relaxed) {
             return Ok(None);
         }
@@ -113,74 +138,11 @@ impl Store {
         self.keep_head(&head)?;
         Ok(Some(head.to_string()))
     }
-
-    /// Drops events older than `keep`, a few thousand at a time, and signs where the chain now begins.
-    pub fn prune(&self, keep: Duration) -> Result<()> {
-        let cutoff = now_ms().saturating_sub(keep.as_millis().try_into().unwrap_or(i64::MAX));
-        while let Some((base, count)) = self.read(|db| prunable(db, cutoff))? {
-            // Signing a base over damage would hide it for good.
-            anyhow::ensure!(
-                self.reader(None)?.is_sound_up_to(base.seq)?,
-                "not pruning a trail that fails `pinfold audit verify`"
-            );
-            let signature = self.sign(&base, true)?;
-            let own = Subject {
-                uid: rustix::process::getuid().as_raw(),
-                ..Subject::default()
-            };
-            self.write(|change| {
-                change.record(&Event::new(
-                    EventKind::Pruned,
-                    &own,
-                    &serde_json::json!({ "through": base.seq, "events": count }),
-                ))?;
-                change
-                    .db
-                    .execute("DELETE FROM events WHERE seq <= ?", [base.seq])?;
-                change
-                    .db
-                    .execute("DELETE FROM checkpoints WHERE seq <= ?", [base.seq])?;
-                change.db.execute(
-                    "INSERT INTO checkpoints VALUES (?, 1, ?, ?)",
-                    (base.seq, base.hash, signature),
-                )?;
-                let block = (base.seq + 1) / BLOCK;
-                change
-                    .db
-                    .execute("DELETE FROM slices WHERE block < ?", [block])?;
-                if change
-                    .db
-                    .execute("DELETE FROM slices WHERE block = ?", [block])?
-                    > 0
-                {
-                    slice(change.db, block)?;
-                }
-                Ok(())
-            })?;
-        }
-        Ok(())
-    }
 }
 
-fn slice(db: &Connection, block: i64) -> rusqlite::Result<usize> {
+pub(super) fn slice(db: &Connection, block: i64) -> rusqlite::Result<usize> {
     db.execute(
         &format!("INSERT OR IGNORE INTO slices {SLICES_OF_BLOCK}"),
         [block],
     )
-}
-
-/// The end of the run of old events at the start of the trail, and its length.
-fn prunable(db: &Connection, cutoff: i64) -> rusqlite::Result<Option<(Head, i64)>> {
-    let first = db.query_row(
-        "SELECT seq, time FROM events ORDER BY seq LIMIT 1",
-        [],
-        |row| Ok((row.get::<_, i64>(0)?, row.get::<_, i64>(1)?)),
-    );
-    let Some((first, _)) = first.optional()?.filter(|(_, time)| *time < cutoff) else {
-        return Ok(None);
-    };
-    let select = "SELECT seq, hash FROM events WHERE seq < coalesce((SELECT min(seq) FROM events WHERE seq < ?1 AND time >= ?2), ?1) ORDER BY seq DESC LIMIT 1";
-    let base = db.query_row(select, (first + 4 * BLOCK, cutoff), Head::read)?;
-    let count = base.seq - first + 1;
-    Ok(Some((base, count)))
 }

@@ -33,6 +33,7 @@ fn fault(event: i64, reason: impl Into<String>) -> Result<Option<Fault>> {
 impl Store {
     /// The head file is read before the database, which can then only be ahead of it.
     pub fn verify(&self, query: &Verify, progress: impl FnMut(Checked)) -> Result<Verdict, Error> {
+        self.check_place()?;
         let bad = |what: &str| Code::INVALID_PARAMS.because(what);
         let saved = query.head.as_ref().map(|text| {
             Head::parse(text)
@@ -48,7 +49,10 @@ impl Store {
             key.ok_or_else(|| bad("a key is 64 hexadecimal digits, as `audit verify` prints it"))?;
         let witnesses = [
             (saved.transpose()?, "the saved head"),
-            (self.kept_head(), "the head kept beside the database"),
+            (
+                self.kept_head().map_err(failed)?,
+                "the head kept beside the database",
+            ),
         ];
         let witnesses = witnesses
             .into_iter()
@@ -82,7 +86,7 @@ impl Reader<'_> {
         let key = self.store.signing_key()?.verifying_key();
         let witnesses = self
             .store
-            .kept_head()
+            .kept_head()?
             .map(|head| (head, ""))
             .into_iter()
             .collect();

@@ -46,6 +46,8 @@ struct Notable {
 
 #[derive(Deserialize)]
 struct Outcome {
+    #[serde(default)]
+    cut_off: bool,
     signal: Option<i32>,
     denials: Vec<serde::de::IgnoredAny>,
 }
@@ -100,7 +102,7 @@ impl Reader<'_> {
                 }
                 EventKind::RunEnd => {
                     let outcome: Outcome = serde_json::from_str(row.detail)?;
-                    if outcome.signal.is_some() || !outcome.denials.is_empty() {
+                    if outcome.cut_off || outcome.signal.is_some() || !outcome.denials.is_empty() {
                         keep_latest(&mut summary.notable, row)?;
                     }
                 }

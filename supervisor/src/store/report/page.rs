@@ -152,6 +152,7 @@ fn outcome(run: &Notable, reader: &Reader) -> Markup {
         @if let Some(number) = run.run { " " span.quiet { (reader.store.run_id(number)) } }
         ul {
             @if let Some(reason) = run.detail.get("reason") { li { "Refused: " (text(reason)) } }
+            @if run.detail["cut_off"] == true { li { "Cut off before its end was recorded." } }
             @if run.detail["timed_out"] == true { li { "Timed out." } } @else if let Some(signal) = run.detail["signal"].as_i64() { li { "Ended by signal " (signal) "." } }
             @for denial in list("denials").take(5) { li { b { (text(&denial["rule"])) } " " (text(&denial["operation"])) " " code { (text(&denial["target"])) } } }
             @if list("denials").count() > 5 { li { "and " (list("denials").count() - 5) " more" } }
@@ -162,6 +163,7 @@ fn outcome(run: &Notable, reader: &Reader) -> Markup {
 fn change(change: &Notable) -> Markup {
     let detail = &change.detail;
     html! { @match &*change.kind {
+        "policy" if !detail["since"].is_null() => { "The policy of " (text(&detail["since"])) " is still in force." }
         "policy" if detail["file"].is_null() => "The default policy came into force.",
         "policy" => { "Policy " code { (text(&detail["file"])) } " came into force." }
         "held" => { "The held copy of " code { (text(&detail["path"])) } ": " (text(&detail["action"])) }
