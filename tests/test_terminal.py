@@ -109,6 +109,35 @@ def test_typing_goes_on_after_ctrl_d(terminal):
     terminal.expect("host$ ")
 
 
+READ_THRICE = "import os; print('got', [os.read(0, 99) for _ in range(3)], 6 * 7)"
+
+
+@pytest.mark.parametrize(
+    ("keys", "reads"),
+    [("one\n\x04two\n", [b"one\n", b"", b"two\n"]), ("\x04one\x04\x04", [b"", b"one", b""]), ("a\nb\0\nc\n", [b"a\n", b"b\0\n", b"c\n"])],
+    ids=["between lines", "within a line", "none"],
+)
+def test_ctrl_d_typed_before_the_run_starts(terminal, world, keys, reads):
+    world.write("read.py", READ_THRICE)
+    for command in ["", "pinfold run --"]:
+        terminal.type(f"until [ -e go ]; do sleep 0.01; done; rm go; {command} {PYTHON} read.py\n{keys}#typed")
+        terminal.expect("#typed")
+        world.write("go", "")
+        terminal.expect("got ")
+        assert terminal.expect(" 42") == str(reads)
+        terminal.expect("host$ ")
+        terminal.command("")
+
+
+def test_ctrl_d_that_a_tool_in_a_pipeline_reads_late(terminal, world):
+    world.write("read.py", f"import time; print('waiting', flush=True); time.sleep(0.5); {READ_THRICE}")
+    terminal.type(f"pinfold run -- {PYTHON} read.py | cat\n")
+    terminal.expect("waiting")
+    terminal.type("one\n\x04two\n")
+    terminal.expect("got ")
+    assert terminal.expect(" 42") == str([b"one\n", b"", b"two\n"])
+
+
 def test_overlapping_runs_leave_the_terminal_as_it_was(terminal, world):
     def run(name, until):
         return f"pinfold run -- sh -c 'touch {name}; until [ -e {until} ]; do sleep 0.01; done' </dev/tty"

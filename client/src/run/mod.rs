@@ -226,6 +226,9 @@ impl Attendant {
     fn wait(&mut self) -> Result<Ending> {
         let mut pace = Pace::new();
         loop {
+            if let Some(data) = self.screen.as_mut().and_then(Screen::typed_ahead) {
+                self.pass_keys(data, false)?;
+            }
             if self.watchdog.is_probe_due() {
                 self.probe(Cause::Timeout)?;
             }

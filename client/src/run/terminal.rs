@@ -5,8 +5,15 @@ use std::os::fd::BorrowedFd;
 
 use pinfold_client::protocol::{Modes, Terminal};
 use pinfold_policy::OsText;
+use rustix::event::{PollFd, PollFlags, poll};
 use rustix::stdio::{stderr, stdin, stdout};
-use rustix::termios::{self, InputModes, LocalModes, OptionalActions, Termios};
+use rustix::termios::{self, InputModes, LocalModes, OptionalActions, SpecialCodeIndex, Termios};
+
+const CTRL_D: u8 = 4;
+/// The value of a special key that is turned off.
+const DISABLED: u8 = 0;
+/// The most input that a terminal holds.
+const MOST_TYPED: usize = 4096;
 
 pub struct Screen {
     out: BorrowedFd<'static>,
@@ -18,6 +25,8 @@ pub struct Screen {
     wanted: Modes,
     /// What to go back to, while the terminal is set for the tool.
     saved: Option<Termios>,
+    /// What was typed before the terminal became raw, and is still to be passed on.
+    typed_ahead: Vec<u8>,
 }
 
 fn is_foreground(terminal: BorrowedFd) -> bool {
@@ -28,6 +37,35 @@ fn is_foreground(terminal: BorrowedFd) -> bool {
 
 fn edits_lines(terminal: BorrowedFd) -> bool {
     termios::tcgetattr(terminal).is_ok_and(|modes| modes.local_modes.contains(LocalModes::ICANON))
+}
+
+/// Reads the finished lines of a terminal that is about to become raw. It keeps a Ctrl-D as a mark
+/// in its buffer, which a raw read would give as NUL.
+fn finished_lines(keyboard: BorrowedFd, modes: &Termios) -> Vec<u8> {
+    let mut typed = Vec::new();
+    // From here on a Ctrl-D is an ordinary byte, so none can slip in after the last read.
+    let mut unmarked = modes.clone();
+    unmarked.special_codes[SpecialCodeIndex::VEOF] = DISABLED;
+    if !modes.local_modes.contains(LocalModes::ICANON)
+        || termios::tcsetattr(keyboard, OptionalActions::Now, &unmarked).is_err()
+    {
+        return typed;
+    }
+    let has_line = || {
+        let mut fds = [PollFd::from_borrowed_fd(keyboard, PollFlags::IN)];
+        poll(&mut fds, Some(&Default::default())).is_ok() && fds[0].revents() == PollFlags::IN
+    };
+    let mut line = [0; MOST_TYPED];
+    while typed.len() < MOST_TYPED
+        && has_line()
+        && let Ok(count) = rustix::io::read(keyboard, &mut line)
+    {
+        typed.extend(&line[..count]);
+        if !line[..count].ends_with(b"\n") {
+            typed.push(CTRL_D);
+        }
+    }
+    typed
 }
 
 impl Screen {
@@ -42,6 +80,7 @@ impl Screen {
             is_whole: stdin().is_terminal() && stdout().is_terminal() && is_foreground(stdin()),
             wanted: Modes::USUAL,
             saved: None,
+            typed_ahead: Vec::new(),
         };
         screen.take_over();
         Some(screen)
@@ -76,6 +115,7 @@ impl Screen {
         {
             let mut modes = saved.clone();
             if self.is_whole {
+                self.typed_ahead.extend(finished_lines(keyboard, &saved));
                 modes.make_raw();
             } else {
                 modes.local_modes.set(LocalModes::ECHO, self.wanted.echo);
@@ -90,10 +130,16 @@ impl Screen {
         }
     }
 
+    /// Raw modes, or those that [`finished_lines`] sets on the way there.
+    fn may_be_another_runs(&self, modes: &Termios) -> bool {
+        !modes.local_modes.contains(LocalModes::ICANON)
+            || self.is_whole && modes.special_codes[SpecialCodeIndex::VEOF] == DISABLED
+    }
+
     pub fn restore(&mut self) {
         if let (Some(saved), Some(keyboard)) = (self.saved.take(), self.keyboard)
             // Modes that another run had set must not outlast it.
-            && (saved.local_modes.contains(LocalModes::ICANON) || !edits_lines(keyboard))
+            && (!self.may_be_another_runs(&saved) || !edits_lines(keyboard))
         {
             _ = termios::tcsetattr(keyboard, OptionalActions::Drain, &saved);
         }
@@ -105,9 +151,15 @@ impl Screen {
             .filter(|keys| self.saved.is_some() || is_foreground(*keys) && edits_lines(*keys))
     }
 
+    /// What [`Self::take_over`] found waiting. It comes before anything that [`Self::read`] gives.
+    pub fn typed_ahead(&mut self) -> Option<OsText> {
+        let typed = std::mem::take(&mut self.typed_ahead);
+        (!typed.is_empty()).then(|| OsText::from_bytes(typed))
+    }
+
     /// What was typed, and whether that was the end of the input.
     pub fn read(&mut self) -> Option<(OsText, bool)> {
-        let (mut typed, keys) = ([0; 4096], self.keys()?);
+        let (mut typed, keys) = ([0; MOST_TYPED], self.keys()?);
         let count = match rustix::io::read(keys, &mut typed) {
             Err(rustix::io::Errno::AGAIN) => return None,
             read => read,

@@ -3,6 +3,7 @@
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use pinfold_policy::OsText;
@@ -11,8 +12,10 @@ use pinfold_protocol::api::{
 };
 use pinfold_protocol::shim::Stream;
 use rustix::buffer::spare_capacity;
+use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::OFlags;
 use rustix::pipe::{PipeFlags, pipe_with};
+use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer};
 use rustix::termios::{InputModes, LocalModes, OptionalActions, Termios, tcgetattr, tcsetattr};
 use serde_json::Value;
 use tokio::io::Interest;
@@ -27,6 +30,9 @@ use crate::api::Session;
 const CHUNK: usize = 64 << 10;
 /// The most that a pipe can hold, and so the most that a finished process can have left in one.
 const MOST_BUFFERED: usize = 1 << 20;
+
+/// How often a terminal is asked whether the tool has read a Ctrl-D.
+const UNREAD_ROUND: Duration = Duration::from_millis(10);
 
 type End = Arc<AsyncFd<OwnedFd>>;
 
@@ -262,7 +268,7 @@ async fn read(from: &End, chunk: &mut Vec<u8>) -> usize {
 async fn discard(from: End) {
     while from.readable().await.is_ok() && read(&from, &mut Vec::with_capacity(CHUNK)).await > 0 {
         // It must not keep the supervisor busy either.
-        tokio::time::sleep(std::time::Duration::from_millis(1)).await;
+        tokio::time::sleep(Duration::from_millis(1)).await;
     }
 }
 
@@ -297,7 +303,7 @@ async fn feed(to: Option<End>, call: &Run, mut pieces: UnboundedReceiver<Piece>)
     }
     while let Some(piece) = pieces.recv().await {
         if call.terminal.is_some_and(|terminal| terminal.plain) {
-            leave_editing_to_caller(&to, !piece.end)?;
+            leave_editing_to_caller(&to, !piece.end).await?;
         }
         write(&to, piece.data.as_bytes()).await?;
         if piece.end && call.terminal.is_some() {
@@ -313,13 +319,33 @@ async fn feed(to: Option<End>, call: &Run, mut pieces: UnboundedReceiver<Piece>)
 }
 
 /// While it does, a terminal takes Ctrl-D for the end only if nothing else waits to be read.
-fn leave_editing_to_caller(master: &End, does: bool) -> io::Result<()> {
+async fn leave_editing_to_caller(master: &End, does: bool) -> io::Result<()> {
+    // The change would turn a Ctrl-D that the tool has not yet read into NUL.
+    while does && has_unread_line(master)? {
+        tokio::time::sleep(UNREAD_ROUND).await;
+    }
     let mut modes = tcgetattr(master)?;
     if modes.local_modes.contains(LocalModes::EXTPROC) != does {
         modes.local_modes.set(LocalModes::EXTPROC, does);
         tcsetattr(master, OptionalActions::Now, &modes)?;
     }
     Ok(())
+}
+
+/// Whether a terminal that edits lines itself holds one, or a Ctrl-D. Only the tool's side can tell.
+fn has_unread_line(master: &End) -> io::Result<bool> {
+    let modes = tcgetattr(master)?.local_modes;
+    if modes.contains(LocalModes::EXTPROC) || !modes.contains(LocalModes::ICANON) {
+        return Ok(false);
+    }
+    let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+    // A tool can make its terminal exclusive, and must still get its input.
+    let Ok(side) = ioctl_tiocgptpeer(master, flags) else {
+        return Ok(false);
+    };
+    let mut fds = [PollFd::new(&side, PollFlags::IN)];
+    rustix::io::retry_on_intr(|| poll(&mut fds, Some(&Default::default())))?;
+    Ok(fds[0].revents() == PollFlags::IN)
 }
 
 async fn write(to: &End, mut bytes: &[u8]) -> io::Result<()> {
