@@ -1,6 +1,7 @@
 """The Python package."""
 
 import asyncio
+import contextlib
 import json
 import runpy
 import subprocess
@@ -90,6 +91,29 @@ def test_asyncio(daemon):
             assert (await client.set_mode("work", "plan"))["mode"] == "plan"
 
     asyncio.run(use())
+
+
+@pytest.mark.parametrize("size", [0, 1 << 20], ids=["small", "larger than the socket"])
+def test_asyncio_says_when_it_is_over_the_connection_quota(world, size):
+    world.policy("[per_user]\nconnections = 1")
+    daemon = world.serve()
+    holder = daemon.connect()
+    holder.call("hello")
+
+    async def use():
+        async with pinfold.AsyncClient(daemon.socket) as client:
+            for _ in range(20):
+                with pytest.raises(pinfold.PinfoldError, match="already have 1 connections"):
+                    await client.run(["wc", "-c"], worktree=world.repo, stdin="x" * size)
+
+    async def succeeds():
+        client = pinfold.AsyncClient(daemon.socket)
+        with contextlib.closing(client), contextlib.suppress(pinfold.PinfoldError):
+            return int((await client.run(["wc", "-c"], worktree=world.repo, stdin="x" * size)).stdout) == size
+
+    asyncio.run(use())
+    holder.close()
+    eventually(lambda: asyncio.run(succeeds()))
 
 
 def test_the_package_installs_with_its_types(tmp_path):

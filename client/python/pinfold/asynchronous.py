@@ -3,16 +3,47 @@
 import asyncio
 import contextlib
 import os
+import socket
 from collections.abc import AsyncGenerator, Coroutine, Sequence
 from typing import Any, Self, Unpack
 
 from . import protocol
 from .protocol import Json, Output, Result, RunOptions, Waiting, Word
 
-_Connection = tuple[asyncio.StreamReader, asyncio.StreamWriter]
+_CHUNK = 1 << 16
 
-# Both streams at the largest `max_output`, with every byte escaped.
-_LONGEST_LINE = 1 << 30
+
+class _Connection:
+    """A bare socket, as asyncio's streams drop what is still to be read once a write fails."""
+
+    def __init__(self) -> None:
+        self.socket = socket.socket(socket.AF_UNIX)
+        self.socket.setblocking(False)
+        self._unread = bytearray()
+
+    async def send(self, line: bytes) -> bool:
+        """False if the daemon has closed the connection."""
+        try:
+            await asyncio.get_running_loop().sock_sendall(self.socket, line)
+        except (BrokenPipeError, ConnectionResetError):
+            return False
+        except BaseException:
+            self.socket.close()
+            raise
+        return True
+
+    async def receive(self) -> Json:
+        searched = 0
+        while (end := self._unread.find(b"\n", searched)) < 0:
+            searched = len(self._unread)
+            # A read that finds data waiting gives other tasks no turn.
+            await asyncio.sleep(0)
+            if not (chunk := await asyncio.get_running_loop().sock_recv(self.socket, _CHUNK)):
+                break
+            self._unread += chunk
+        line = bytes(self._unread[: end + 1])
+        del self._unread[: end + 1]
+        return protocol.decode(line)
 
 
 class AsyncClient(protocol.Methods[Coroutine[Any, Any, Json]]):
@@ -24,10 +55,10 @@ class AsyncClient(protocol.Methods[Coroutine[Any, Any, Json]]):
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
         self._path = os.fspath(path or protocol.default_socket())
         self._idle: list[_Connection] = []
-        self._loop: asyncio.AbstractEventLoop | None = None
+        self._owner = os.getpid()
 
     async def __aenter__(self) -> Self:
-        self._idle.append(await self._connection())
+        self._idle.append(await self._connect())
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -35,36 +66,48 @@ class AsyncClient(protocol.Methods[Coroutine[Any, Any, Json]]):
 
     def close(self) -> None:
         while self._idle:
-            # Its event loop may have been closed already.
-            with contextlib.suppress(RuntimeError):
-                self._idle.pop()[1].close()
+            self._idle.pop().socket.close()
 
-    async def _connection(self) -> _Connection:
-        """A kept connection may be to a daemon that has since been restarted, or be an earlier event loop's."""
-        if self._loop is not asyncio.get_running_loop():
-            self.close()
-            self._loop = asyncio.get_running_loop()
-        while self._idle:
-            reader, writer = self._idle.pop()
-            if not reader.at_eof():
-                return reader, writer
-            writer.close()
+    async def _connect(self) -> _Connection:
+        connection = _Connection()
         try:
-            return await asyncio.open_unix_connection(self._path, limit=_LONGEST_LINE)
-        except OSError as error:
-            raise protocol.unreachable(self._path, error) from error
+            await asyncio.get_running_loop().sock_connect(connection.socket, self._path)
+        except BaseException as error:
+            connection.socket.close()
+            if isinstance(error, OSError):
+                raise protocol.unreachable(self._path, error) from error
+            raise
+        return connection
+
+    async def _send(self, line: bytes) -> _Connection:
+        """A kept connection may be to a daemon that has since been restarted, or be a forking parent's."""
+        if self._owner != os.getpid():
+            self.close()
+            self._owner = os.getpid()
+        while self._idle:
+            kept = self._idle.pop()
+            if await kept.send(line):
+                return kept
+            kept.socket.close()
+        fresh = await self._connect()
+        # A daemon that turns a connection away says why, and that is still to be read.
+        await fresh.send(line)
+        return fresh
 
     async def _exchange(self, method: str, params: Json) -> AsyncGenerator[Json, None]:
-        line = protocol.encode(method, params)
-        reader, writer = await self._connection()
+        connection = await self._send(protocol.encode(method, params))
         try:
-            writer.write(line)
-            while "method" in (message := protocol.decode(await reader.readline())):
+            while "method" in (message := await connection.receive()):
                 yield message
         except BaseException:
-            writer.transport.abort()
+            # This ends the run, if it is one.
+            connection.socket.close()
             raise
-        self._idle.append((reader, writer))
+        # An answer to no call comes from a daemon that is about to close the connection.
+        if message.get("id") is None:
+            connection.socket.close()
+        else:
+            self._idle.append(connection)
         yield message
 
     async def call(self, method: str, /, **params: Any) -> Json:
