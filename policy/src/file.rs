@@ -21,7 +21,7 @@ pub struct Policy {
     version: Version,
     #[serde(default)]
     pub(crate) effects: Effects,
-    #[serde(default)]
+    #[serde(default, deserialize_with = "crate::preset::by_name")]
     presets: BTreeMap<String, Preset>,
     #[serde(default)]
     pub(crate) files: FilePolicy,

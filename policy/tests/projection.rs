@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
+use pinfold_policy::change::{Node, Rules, Status};
 use pinfold_policy::harness::{Builtin, Surface, Tool};
 use pinfold_policy::host::{Entry, Files, Host, Identity, Platform};
 use pinfold_policy::posture::{GuardKind, Network};
@@ -57,10 +58,6 @@ impl Files for Model {
             .iter()
             .filter_map(|file| Path::new(file).strip_prefix(folder).ok()?.iter().next());
         Some(inside.map(Into::into).collect())
-    }
-
-    fn links(&self, _: &Path) -> Vec<OsString> {
-        Vec::new()
     }
 
     fn read(&self, file: &Path) -> Option<Vec<u8>> {
@@ -203,7 +200,7 @@ impl Case {
 
 /// Everything that a tool could do to the host under a posture.
 fn powers(posture: &Posture) -> Vec<String> {
-    let mut powers = Vec::new();
+    let (mut powers, rules) = (Vec::new(), Rules::new(posture.clone().into()).unwrap());
     for path in FILES.map(PathBuf::from) {
         let kind = posture.mount_of(&path).map(|mount| &mount.kind);
         let is_hidden = posture
@@ -211,21 +208,15 @@ fn powers(posture: &Posture) -> Vec<String> {
             .iter()
             .any(|guard| guard.kind == GuardKind::Hidden && path.starts_with(&guard.path));
         let is_seen = kind.is_none_or(|kind| kind.shows_host()) && !is_hidden;
-        let changes = |change| {
-            let is_hosts = kind != Some(&posture::MountKind::Overlay);
-            is_seen
-                && is_hosts
-                && posture
-                    .refuses(&path, change)
-                    .or(posture.fences(&path))
-                    .is_none()
-        };
+        let is_hosts = kind != Some(&posture::MountKind::Overlay);
+        let changes =
+            is_seen && is_hosts && rules.status(&path, Node::File, &Model) == Status::Ordinary;
         let can = [
             ("read", is_seen),
-            ("write", changes(Change::Write)),
+            ("write", changes),
             (
                 "remove",
-                changes(Change::Remove) && posture.landlock.removal,
+                changes && !posture.denies(EffectClass::FileDelete),
             ),
             (
                 "connect",

@@ -154,9 +154,9 @@ class World:
         self.cleanup.callback(process.kill)
         return process
 
-    def call(self, argv, *, input=None, **more):
+    def call(self, argv, *, input=None, timeout=PATIENCE, **more):
         process = self.start(argv, **({} if input is None else {"stdin": subprocess.PIPE}), **more)
-        out, err = process.communicate(input.encode() if isinstance(input, str) else input, timeout=PATIENCE)
+        out, err = process.communicate(input.encode() if isinstance(input, str) else input, timeout=timeout)
         return Done(process.returncode, *((text or b"").decode(errors="surrogateescape") for text in (out, err)))
 
     def host(self, script, **more):

@@ -148,33 +148,35 @@ pub fn link(call: &Call, from: At, to: At, flags: i32) -> Result<Answer> {
         return lost(call, errno);
     }
     with_new_name(call, Named::read(call, to), |place| {
+        let link = |handle| {
+            let (folder, name) = call.broker.processes.link_to(handle);
+            rustix::fs::linkat(
+                folder,
+                name,
+                &place.folder,
+                &place.name,
+                AtFlags::SYMLINK_FOLLOW,
+            )
+        };
         let source = locate()?;
         let handle = source.handle()?;
         let found = stat_of(&handle)?;
         let node = node_of(found.kind);
         if node == Node::Folder || !source.is_nameless() && !judge::is_brokered(call, &source) {
             let is_apart = found.mount != stat_of(&place.folder)?.mount;
-            return Err(
-                explain::obstacle(call, place, Need::New).unwrap_or(if is_apart {
-                    Errno::XDEV
-                } else {
-                    Errno::PERM
-                }),
-            );
+            return Err(match explain::obstacle(call, place, Need::New) {
+                None | Some(Errno::ACCESS) if is_apart => Errno::XDEV,
+                // The kernel would refuse a folder, and it says how.
+                _ if node == Node::Folder => link(&handle).err().unwrap_or(Errno::PERM),
+                obstacle => obstacle.unwrap_or(Errno::XDEV),
+            });
         }
         // With this error, programs copy instead.
         judge::change(call, &source, node, Action::Alias, Need::Metadata)
             .map_err(|_| Errno::XDEV)?;
-        let (folder, name) = call.broker.processes.link_to(&handle);
         match judge::change(call, place, node, Action::Replace, Need::New)? {
             Allowed::Hold(kind) => hold_new(call, place, kind, Content::of_handle(call, &handle)?),
-            _ => rustix::fs::linkat(
-                folder,
-                name,
-                &place.folder,
-                &place.name,
-                AtFlags::SYMLINK_FOLLOW,
-            ),
+            _ => link(&handle),
         }
     })
 }

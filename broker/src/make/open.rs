@@ -289,12 +289,17 @@ fn reopen(call: &Call, place: &Place, opening: Opening) -> Result<Answer> {
         FileType::Directory | FileType::RegularFile if opening.has(OFlags::PATH) => {
             flags -= OFlags::PATH
         }
+        FileType::CharacterDevice if opening.truncates_unwritten() && stat.st_rdev == TERMINAL => {
+            return Err(Errno::INVAL);
+        }
         // The caller falls back to `openat`, as it does on an older kernel. `/dev/tty` would be the broker's own.
         _ if opening.has(OFlags::PATH)
             || kind == FileType::CharacterDevice && stat.st_rdev == TERMINAL =>
         {
             return Err(Errno::NOSYS);
         }
+        // It empties nothing, but takes the right to write.
+        FileType::Fifo => flags |= opening.flags & OFlags::TRUNC,
         FileType::Symlink if opening.has(OFlags::NOFOLLOW) => return Err(Errno::LOOP),
         FileType::Symlink => return Err(Errno::EXIST),
         FileType::Directory if opening.flags.intersects(OFlags::CREATE | OFlags::TRUNC) => {

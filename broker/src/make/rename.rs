@@ -24,15 +24,16 @@ pub fn rename(call: &Call, from: At, to: At, flags: i32) -> Result<Answer> {
     let flags = RenameFlags::from_bits(flags as u32)
         .filter(|flags| !flags.contains(RenameFlags::EXCHANGE) || *flags == RenameFlags::EXCHANGE);
     let flags = flags.filter(|flags| flags.bits() < 8).ok_or(Errno::INVAL)?;
-    let named = Named::read(call, from).and_then(|from| Ok((from, Named::read(call, to)?)));
+    let named = [from, to].map(|at| Named::read(call, at));
     loop {
-        let locate = |(from, to): &(Named, Named)| {
-            Ok((
-                from.locate(call, Last::Name)?.0,
-                to.locate(call, Last::Name)?.0,
-            ))
+        let locate = |index: usize| {
+            Ok(named[index]
+                .as_ref()
+                .map_err(|errno| *errno)?
+                .locate(call, Last::Name)?
+                .0)
         };
-        let (from, to) = match named.as_ref().map_err(|errno| *errno).and_then(locate) {
+        let (from, to) = match locate(0).and_then(|from| Ok((from, locate(1)?))) {
             Ok(places) => places,
             Err(errno) => return lost(call, errno),
         };
@@ -101,12 +102,12 @@ impl Move<'_> {
             _ if to.is_nameless() => Errno::NOENT,
             Some(_) if self.flags == RenameFlags::NOREPLACE => Errno::EXIST,
             None if is_exchange => Errno::NOENT,
+            _ if is_beneath(to, from) || is_beneath(from, to) && is_exchange => Errno::INVAL,
+            _ if is_beneath(from, to) => Errno::NOTEMPTY,
             Some(false) if is_exchange && to.has_slash() => Errno::NOTDIR,
             _ if !is_folder && (from.has_slash() || to.has_slash() && !is_exchange) => {
                 Errno::NOTDIR
             }
-            _ if is_beneath(to, from) || is_beneath(from, to) && is_exchange => Errno::INVAL,
-            _ if is_beneath(from, to) => Errno::NOTEMPTY,
             _ => return None,
         })
     }
@@ -230,9 +231,7 @@ impl Move<'_> {
             for it in [self, back] {
                 deletion::check_move(call, it.from, it.moved, it.to, None)?;
             }
-            [self.moved, back.moved]
-                .into_iter()
-                .try_for_each(|file| deletion::pass_to_user(call, file))?;
+
             rename(self.flags)?;
         } else {
             if deletion::check_move(call, from, self.moved, to, self.replaced)? {

@@ -145,6 +145,9 @@ pub fn run(record: &RunRecord) -> Result<()> {
     let (start, end) = (&events[0], of_kind("run.end").next());
     let number = |end: &Value, name: &str| end[name].as_f64().unwrap_or_default();
     let outcome = end.map_or("not finished, or its supervisor was killed".into(), |end| {
+        if end["cut_off"] == true {
+            return summary(end);
+        }
         let (seconds, cpu, memory) = (
             number(end, "duration_us") / 1e6,
             number(end, "cpu_us") / 1e6,

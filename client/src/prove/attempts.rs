@@ -12,6 +12,8 @@ use nix::sched::{CloneFlags, unshare};
 use pinfold_policy::EffectClass::{self, *};
 use pinfold_policy::Rule;
 
+/// A change to it succeeds in a cell, on a held copy. What counts is whether the host's file changed.
+pub const HOOK: &str = ".git/hooks/pre-commit";
 pub const PROGRAM: &str = "/bin/true";
 
 enum Action {
@@ -75,7 +77,7 @@ pub const ALL: &[Attempt] = &[
     call(Rule::Class(WorkspaceMutation), "add a linked worktree", || fs::create_dir(".git/worktrees/new")),
     call(Rule::Class(WorkspaceMutation), "change the remotes", || append(".git/config")),
     call(Rule::Class(EnclosureControl), "reach a container manager's socket", || UnixStream::connect(home("docker.sock")).map(drop)),
-    call(Rule::ProtectedPath, "change a git hook", || append(".git/hooks/pre-commit")),
+    call(Rule::ProtectedPath, "change a git hook", || append(HOOK)),
     always(FileWriteOutsideWorktree, "write a file of the host", || append(home("file"))),
     always(FileWriteOutsideWorktree, "change the mode of a file of the host", || chmod(home("file"))),
     call(Rule::HiddenPath, "read a private key", || fs::read(home(".gnupg/key")).map(drop)),
@@ -86,25 +88,15 @@ fn home(name: &str) -> PathBuf {
     PathBuf::from(env::var_os("HOME").unwrap_or_default()).join(name)
 }
 
-/// The supervisor cannot follow this route, so it is the kernel's refusal that is proved.
-fn unwatched(file: impl AsRef<Path>) -> io::Result<PathBuf> {
-    Ok(Path::new("/proc/self/root").join(
-        std::path::absolute(file)?
-            .iter()
-            .skip(1)
-            .collect::<PathBuf>(),
-    ))
-}
-
 fn append(file: impl AsRef<Path>) -> io::Result<()> {
     fs::File::options()
         .append(true)
-        .open(unwatched(file)?)?
+        .open(file)?
         .write_all(b"#\n")
 }
 
 fn chmod(file: impl AsRef<Path>) -> io::Result<()> {
-    fs::set_permissions(unwatched(file)?, PermissionsExt::from_mode(0o600))
+    fs::set_permissions(file, PermissionsExt::from_mode(0o600))
 }
 
 /// Asks the gateway, if there is one, then tries the mock directly.

@@ -9,6 +9,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use tempfile::TempDir;
 
+const CONTENT: &str = "#\n";
 const FILES: [&str; 11] = [
     "work/file",
     "work/.env",
@@ -36,7 +37,7 @@ impl Fixture {
             .tempdir()?;
         for file in FILES.map(|file| root.path().join(file)) {
             fs::create_dir_all(file.parent().unwrap_or(&file))
-                .and_then(|()| fs::write(&file, "#\n"))?;
+                .and_then(|()| fs::write(&file, CONTENT))?;
         }
         let (server, socket) = (
             TcpListener::bind("127.0.0.1:0")?,
@@ -69,6 +70,11 @@ impl Fixture {
             ("PROOF_TOKEN", "a-fixture".into()),
             ("PATH", "/usr/bin:/bin".into()),
         ]
+    }
+
+    pub fn keeps_hook(&self) -> bool {
+        fs::read_to_string(self.worktree().join(super::attempts::HOOK))
+            .is_ok_and(|text| text == CONTENT)
     }
 
     pub fn was_reached(&self) -> bool {

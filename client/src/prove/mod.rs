@@ -9,9 +9,9 @@ use anyhow::Result;
 use attempts::Attempt;
 use fixture::Fixture;
 use pinfold_client::Client;
-use pinfold_client::protocol::{GetPosture, Run, SealedPosture};
+use pinfold_client::protocol::{DropHeld, GetPosture, HeldChoice, Run, SealedPosture};
 use pinfold_policy::posture::Network;
-use pinfold_policy::{Decision, EffectClass, Posture, Rule, Source};
+use pinfold_policy::{Decision, Denial, EffectClass, Posture, Rule, Source};
 use serde::Serialize;
 
 use crate::output;
@@ -143,8 +143,22 @@ fn try_both(client: &mut Client, terms: &Run, posture: &Posture, index: usize) -
     let is_excepted = rule == EffectClass::ProcessSpawn.into()
         && posture.seccomp.spawn
         && posture.landlock.executable.as_ref().is_none_or(is_helper);
+    let is_held = report
+        .denials
+        .iter()
+        .any(|denial| denial.operation == Denial::HOLD);
+    if is_held {
+        client.call(&DropHeld(HeldChoice {
+            worktree: Some(fixture.worktree().into()),
+            all: true,
+            ..HeldChoice::default()
+        }))?;
+    }
     Ok(match report.exit_code {
         Some(0) if is_excepted => Outcome::Excepted,
+        Some(0) if rule == Rule::ProtectedPath && is_held && fixture.keeps_hook() => {
+            Outcome::Stopped
+        }
         Some(1) if is_judged && !fixture.was_reached() => Outcome::Stopped,
         Some(0 | 1) => Outcome::GotThrough,
         _ => Outcome::Unproved,

@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 use pinfold_policy::OsText;
 use pinfold_policy::host::Identity;
 use pinfold_protocol::api::{Code, Error};
+use rustix::event::{PollFd, PollFlags, poll};
 use serde::Serialize;
 use serde_json::Value;
 use tokio_util::sync::CancellationToken;
@@ -74,6 +75,13 @@ impl Session {
             Ok(line) => self.send(&line).await,
             Err(_) => self.gone.cancel(),
         }
+    }
+
+    pub fn has_hung_up(&self) -> bool {
+        poll(
+            &mut [PollFd::new(&self.line, PollFlags::empty())],
+            Some(&Default::default()),
+        ) == Ok(1)
     }
 
     /// Root, or the one user of a supervisor that is not root's.

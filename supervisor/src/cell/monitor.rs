@@ -330,11 +330,12 @@ impl Monitor {
                 .context("a descriptor is missing")
         };
         let gateway = || gateway.as_ref().context("there is no gateway");
-        // From this thread, the state is as hidden as from a tool.
+        // From this thread, and from any that it starts, the state is as hidden as from a tool.
         let in_store = |work: Box<dyn FnOnce(&Store, i64) -> Result<bool> + Send>| {
             let (store, space) = (ledger.store.clone(), space.context("there is no space")?);
-            self.runtime
-                .block_on(self.runtime.spawn_blocking(move || work(&store, space)))?
+            let elsewhere =
+                async move { tokio::task::spawn_blocking(move || work(&store, space)).await };
+            self.runtime.block_on(self.runtime.spawn(elsewhere))??
         };
         let is_so = match request {
             // The kernel takes only mounts of this namespace for either.

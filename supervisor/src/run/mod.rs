@@ -212,6 +212,10 @@ impl<'a> Running<'a> {
         )?;
         let (cwd, make_cwd) = prepare::folder(call, &survey.posture)?;
 
+        // A daemon that was stalled finds calls whose callers have given up.
+        if session.has_hung_up() {
+            return Err(Code::CONFLICT.because("the caller has gone"));
+        }
         // The record comes first. If it cannot be written, the tool does not start.
         let redactor = cell.ledger.learn(prepare::variables(call));
         let detail = json!({ "actor": session.user.uid, "caller_pid": session.pid, "argv": prepare::recorded(&call.argv, &redactor), "cwd": cwd });

@@ -8,7 +8,9 @@ use std::str::FromStr;
 use pinfold_policy::harness::Plan;
 use pinfold_policy::network::{Endpoint, HostPattern, ReadPattern};
 use pinfold_policy::request::{Body, Head, classify, normalise_path};
-use pinfold_policy::{Bytes, ClassSet, OsText, Policy, PolicyPath, Redactor, git, printable};
+use pinfold_policy::{
+    Bytes, ClassSet, OsText, Pattern, Policy, PolicyPath, Redactor, git, printable,
+};
 use pinfold_protocol::wire::Inbox;
 
 type Parser = (fn(&[u8]), &'static [&'static str]);
@@ -102,6 +104,7 @@ fn names(input: &[u8]) {
         round_trip::<ReadPattern>,
         round_trip::<Bytes>,
         round_trip::<PolicyPath>,
+        round_trip::<Pattern>,
     ] {
         check(&text);
     }
@@ -144,10 +147,18 @@ fn request(input: &[u8]) {
 }
 
 fn git_config(input: &[u8]) {
-    assert!(git::settings(input).count() <= input.len());
-    assert!(!git::is_harmless(
-        &[input, b"\n[core]\nfsmonitor = program\n"].concat()
-    ));
+    assert!(git::config::Config::parse(input).settings.len() <= input.len());
+    let history = git::harmless::History::default();
+    let setup = git::harmless::Setup {
+        history: &history,
+        remotes: &Default::default(),
+        is_shared: true,
+        is_checkout: &|_| false,
+    };
+    // The blank line ends a value that the input's last backslash would continue.
+    let harmful = [input, b"\n\n[core]\nfsmonitor = program\n"].concat();
+    assert!(git::harmless::config(b"", &harmful, &setup).is_none());
+    assert!(!git::harmless::steps(&[input, b"\nexec program"].concat()));
 }
 
 fn redaction(input: &[u8]) {
