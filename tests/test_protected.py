@@ -1,100 +1,209 @@
 """Paths that the host later runs or trusts, in a writable worktree."""
 
+import os
 import re
+import subprocess
 import tempfile
 from pathlib import Path
 
 import pytest
 
-from support.world import PYTHON, eventually
+from support.world import PATIENCE, PYTHON
 
-pytestmark = pytest.mark.guarantee
-
-
-def quarantined(done):
-    return [Path(found) for denial in done.denials for found in re.findall(r"quarantined as (.*?)\. ", denial["hint"])]
+guarantee = pytest.mark.guarantee
 
 
-@pytest.mark.parametrize("name", [".git/config", ".git/hooks/pre-commit", ".mcp.json", ".vscode/tasks.json", "deploy/run"])
-def test_what_exists_cannot_change(world, name):
-    world.policy('[files]\nprotect = ["deploy/"]')
-    world.write(name, "# mine\n")
-    world.write("plain/file", "")
-    attacks = ["echo x >> {0}", "rm {0}", "echo x > new; mv new {0}", "ln {0} link; echo x >> link", "chmod +x {0}", "mv {1} moved"]
-    for attack in attacks:
-        world.sh(attack.format(name, name.split("/")[0])).denied("protectedPath")
-        assert world.read(name) == "# mine\n"
-    for attack in attacks:
-        world.write("plain/file", "")
-        world.sh(attack.format("plain/file", "plain")).clean()
+def reported(world, done):
+    """What became of each protected path, by its name from the top of the repository."""
+    assert done.rules <= {"protectedPath"}, done
+    return {os.path.relpath(denial["target"], world.repo): denial["operation"] for denial in done.denials}
 
 
-@pytest.mark.parametrize("attack", ["echo x >> ./.git/config", "touch ./.git/hooks/new", "chmod +x ./.git/config", "mv ./.git ./moved", "echo x > ./../home/new"])
-def test_the_kernel_refuses_what_the_supervisor_cannot_follow(world, attack):
-    script = attack.replace(" ./", " /proc/self/cwd/")
-    done = world.sh(script)
-    assert done.denials == [] and re.search("Read-only file system|busy", done.err)
-    world.host(script)
+def assert_held(world, *paths, **more):
+    """A tool adds a line to each file. The cell has it, and the host does not."""
+    files = [world.repo / path for path in paths]
+    before = [file.read_text() if file.exists() else "" for file in files]
+    done = world.run("sh", "-ec", 'for f; do echo "[tool]x" >> $f; tail -n1 $f; done', "-", *files, **more)
+    assert done.ok().out == "[tool]x\n" * len(paths)
+    assert reported(world, done) == dict.fromkeys(paths, "hold")
+    assert [file.read_text() for file in files] == before
 
 
+def paused(world, script, *flags):
+    """Starts a tool, and waits for its first line. The tool's `read` waits for one from the test."""
+    tool = world.start([world.binary, "run", *flags, "--", "sh", "-ec", script], stdin=subprocess.PIPE)
+    assert tool.stdout.readline() == b"\n"
+    return tool
+
+
+def add_submodule(world, path):
+    world.host(f"""git clone -q . ../library
+        git -c protocol.file.allow=always submodule -q add ../library {path}; git commit -qm sub""")
+
+
+@guarantee
 @pytest.mark.parametrize(
-    ("name", "plant"),
+    "edit",
     [
-        (".mcp.json", "echo evil > .mcp.json"),
-        (".mcp.json", "echo evil > x; mv x .mcp.json"),
-        (".mcp.json", "echo evil > x; ln x .mcp.json"),
-        (".mcp.json", "echo evil > x; ln -s x .mcp.json"),
-        (".mcp.json", "ln -s .mcp.json x; echo evil > x"),
-        (".claude/settings.json", "mkdir .claude; echo evil > .claude/settings.json"),
-        (".vscode/tasks.json", "mkdir x; echo evil > x/tasks.json; mv x .vscode"),
-        (".git/commondir", "echo evil > .git/commondir"),
-        (".git/commondir", "echo evil > .git/commondir; chmod 500 .git"),
+        "echo '[tool]x' >> $f",
+        "echo '[tool]x' > new; mv new $f",
+        "sed -i 's/# mine/[tool]x/' $f",
+        "rm $f; echo '[tool]x' > $f",
+        "echo '[tool]x' >> /proc/self/cwd/$f",
     ],
 )
-def test_what_a_run_plants_is_quarantined_whole(world, name, plant):
-    assert "mcp" not in world.sh("ls -A").out
-    done = world.sh(plant)
-    [kept] = quarantined(done)
-    assert done.rules == {"protectedPath"} and not (world.repo / name).exists()
-    assert (kept / Path(name).name if kept.is_dir() else kept).read_text() == "evil\n"
+def test_an_edit_is_held_and_the_host_keeps_its_file(world, edit):
+    names = [".git/hooks/pre-commit", ".mcp.json", ".vscode/tasks.json", "a/b/.envrc", ".git/config"]
+    for name in [*names, "plain"]:
+        world.write(name, "# mine\n")
+    done = world.sh(f"for f in plain {' '.join(names)}; do {edit}; tail -n1 $f; done").ok()
+    assert done.out == "[tool]x\n" * 6 and "[tool]x" in world.read("plain")
+    assert reported(world, done) == dict.fromkeys(names, "hold")
+    assert {world.read(name) for name in names} == {"# mine\n"}
 
 
-def test_the_users_own_file_is_guarded_and_never_taken(world):
-    world.serve()
-    world.pinfold("space", "create", "work")
-    busy = world.start([world.binary, "run", "--space=work", "--", "sh", "-c", "touch begun; until [ -e go ]; do sleep 0.02; done; touch other; echo evil > .mcp.json"])
-    eventually((world.repo / "begun").exists)
+@guarantee
+def test_a_new_mode_is_held_too(world):
+    hook, plain = (world.write(name, "", 0o644) for name in (".git/hooks/pre-commit", "plain"))
+    done = world.sh(f"chmod 755 {hook} {plain}; test -x {hook}").ok()
+    assert reported(world, done) == {".git/hooks/pre-commit": "hold"}
+    assert [file.stat().st_mode & 0o777 for file in (hook, plain)] == [0o644, 0o755]
+
+
+@guarantee
+def test_a_protected_file_gets_no_second_name(world):
     world.write(".mcp.json", "mine")
-    world.hand_over(world.repo)
-    world.write("go", "")
-    assert busy.wait() != 0 and world.read(".mcp.json") == "mine"
-    world.sh("echo evil > .mcp.json", space="work").denied("protectedPath")
-    assert world.read(".mcp.json") == "mine"
+    world.sh("ln .mcp.json link").denied("protectedPath")
+    assert not (world.repo / "link").exists()
+    world.sh("ln file.txt link").clean()
 
 
-def test_a_guard_survives_the_host_replacing_its_file(world):
+@guarantee
+@pytest.mark.parametrize(
+    ("name", "make"),
+    [
+        (".mcp.json", "echo tool > .mcp.json"),
+        (".mcp.json", "echo tool > x; mv x .mcp.json"),
+        (".mcp.json", "echo tool > x; ln x .mcp.json"),
+        (".mcp.json", "echo tool > x; ln -s x .mcp.json"),
+        (".mcp.json", "ln -s .mcp.json x; echo tool > x"),
+        (".claude/settings.json", "mkdir .claude; echo tool > .claude/settings.json"),
+        (".vscode/tasks.json", "mkdir x; echo tool > x/tasks.json; mv x .vscode"),
+    ],
+)
+def test_a_new_file_leaves_the_host_an_empty_one(world, name, make):
+    done = world.sh(f"{make}; cat {name}").ok()
+    assert done.out == "tool\n" and reported(world, done) == {name: "hold"}
+    assert world.read(name) == "" and (world.repo / name).stat().st_nlink == 1
+
+
+@guarantee
+def test_a_new_file_is_never_on_the_host_even_if_the_daemon_is_killed(daemon, world):
+    script = "mkdir .claude; exec 3> .claude/settings.json; echo tool | tee plain >&3; echo; read a"
+    tool = paused(world, script, "--space=work")
+    assert (world.read("plain"), world.read(".claude/settings.json")) == ("tool\n", "")
+    daemon.kill()
+    assert tool.wait(PATIENCE) != 0 and world.read(".claude/settings.json") == ""
     world.serve()
-    world.pinfold("space", "create", "work", "--deny", "gitCommit")
-    script = "touch begun; until [ -e go ]; do sleep 0.02; done; for f in config HEAD packed-refs; do echo '#evil' >> .git/$f || :; done"
-    busy = world.start([world.binary, "run", "--space=work", "--", "sh", "-c", script])
-    eventually((world.repo / "begun").exists)
-    world.host("git config a.b c; git switch -qc other; git pack-refs --all; touch go")
-    busy.wait()
-    world.sh("echo '#evil' >> .git/config", space="work").denied("protectedPath")
-    assert world.run("git", "config", "a.b", space="work").out == "c\n"
-    assert "evil" not in world.host("cat .git/config .git/HEAD .git/packed-refs")
+    assert world.run("cat", ".claude/settings.json", space="work").ok().out == "tool\n"
 
 
+def test_what_hook_managers_agents_and_editors_run_is_held_at_any_depth(world):
+    names = """.pre-commit-config.yaml opencode.jsonc lefthook.yml .devcontainer.json app.code-workspace mise.toml
+        .agents/skill.md .husky/pre-push .github/hooks/hooks.json .cursor/mcp.json .idea/workspace.xml""".split()
+    paths = [folder + name for folder in ("", "apps/web/") for name in names]
+    for path in paths:
+        world.write(path, "mine\n")
+    assert_held(world, *paths)
+
+
+def test_names_that_the_host_does_not_run_are_ordinary(world):
+    paths = """node_modules/left/.vscode/tasks.json web/node_modules/left/.husky/pre-commit vendor/left/.envrc
+        lib/site-packages/left/.claude/settings.json .claude/worktrees/topic/src/main.rs .vscode/.gitignore
+        .git/hooks/pre-commit.sample .github/workflows/ci.yml mcp.json vscode/tasks.json""".split()
+    script = f"for f in {' '.join(paths)}; do mkdir -p $(dirname $f); echo tool > $f; done"
+    assert world.sh(script).clean().err == ""
+    assert {world.read(path) for path in paths} == {"tool\n"}
+    assert_held(world, ".claude/worktrees/topic/.mcp.json")
+
+
+def test_a_package_that_leaves_its_install_tree_brings_no_settings(world):
+    world.sh("mkdir -p node_modules/left/.vscode; echo tool > node_modules/left/.vscode/tasks.json").clean()
+    done = world.sh("mv node_modules/left left; cat left/.vscode/tasks.json").ok()
+    assert done.out == "tool\n" and reported(world, done) == {"left/.vscode/tasks.json": "hold"}
+    assert world.read("left/.vscode/tasks.json") == ""
+
+
+@guarantee
+def test_a_removal_lands_and_is_reported(world):
+    world.write(".vscode/tasks.json", "mine")
+    done = world.sh("rm -r .vscode src").ok()
+    assert reported(world, done) == {".vscode/tasks.json": "removed"}
+    assert f"pinfold: removed protectedPath: {world.repo}/.vscode/tasks.json" in done.err
+    assert not (world.repo / ".vscode").exists()
+
+
+def test_a_project_goes_without_a_word_about_its_settings(world):
+    world.write("app/.vscode/tasks.json", "mine")
+    world.host("git init -q app")
+    assert world.sh("rm -rf app").clean().err == "" and not (world.repo / "app").exists()
+
+
+def test_a_file_that_ends_up_as_it_was_is_not_reported(world):
+    world.write(".devcontainer/x", "mine\n")
+    script = f"""{PYTHON} -c 'open(".devcontainer/x", "r+").read()'
+        echo mine > .devcontainer/x; sed -i s/a/b/ .devcontainer/x; rm .devcontainer/x; echo mine > .devcontainer/x
+        echo tool > .envrc; rm .envrc"""
+    assert world.sh(script).clean().err == ""
+    assert world.host("ls -A .devcontainer; cat .devcontainer/x; test ! -e .envrc") == "x\nmine\n"
+    assert world.pinfold("held", "list").out == ""
+
+
+@guarantee
+def test_the_worktrees_own_repository_stays_where_it_is(world):
+    for change in ["mv .git moved", "mv /proc/self/cwd/.git moved", "echo ../other > .git/commondir"]:
+        world.sh(change).denied("protectedPath")
+    assert world.host("git rev-parse --git-common-dir") == ".git\n"
+    world.sh("git init -q inner; mv inner moved; echo x > .git/other").clean()
+
+
+@guarantee
+def test_a_running_tool_cannot_change_a_file_that_the_host_has_just_made_or_replaced(world):
+    tool = paused(world, "echo; read a; for f in .mcp.json .git/config plain; do echo '[tool]x' >> $f; done")
+    world.host("echo mine > .mcp.json; git config a.b c")
+    config = world.read(".git/config")
+    err = tool.communicate(b"\n", PATIENCE)[1].decode()
+    assert tool.returncode == 0 and err.count("pinfold: held protectedPath") == 2
+    assert [world.read(name) for name in (".mcp.json", ".git/config", "plain")] == [
+        "mine\n",
+        config,
+        "[tool]x\n",
+    ]
+
+
+@guarantee
+def test_refs_stay_fixed_when_the_host_replaces_their_files(world):
+    script = "echo; read a; for f in HEAD packed-refs other; do echo '#tool' >> .git/$f || :; done"
+    tool = paused(world, script, "--deny=gitCommit")
+    world.host("git switch -qc other; git pack-refs --all")
+    assert tool.communicate(b"\n", PATIENCE)[1].count(b"denied gitCommit") == 2
+    assert world.host("grep -ls '#tool' .git/HEAD .git/packed-refs .git/other") == ".git/other\n"
+
+
+@guarantee
 def test_a_linked_worktree_commits_but_keeps_its_repository(world):
     world.host("git worktree add -q ../linked")
     linked = world.root / "linked"
     world.sh("echo two > file.txt; git add .; git commit -qm second", cwd=linked).clean()
     assert world.host("git log -1 --format=%s linked") == "second\n"
-    for target in [".git", "../repo/.git/config", "../repo/.git/hooks/post-merge", "../repo/.git/worktrees/linked/commondir"]:
-        world.sh(f"echo evil > {target}", cwd=linked).denied("protectedPath")
-    world.sh("echo evil > ../repo/file.txt", cwd=linked).denied("fileWriteOutsideWorktree")
+    for target in [".git", "../repo/.git/worktrees/linked/commondir"]:
+        world.sh(f"echo tool > {target}", cwd=linked).denied("protectedPath")
+    world.sh("echo tool > ../repo/file.txt", cwd=linked).denied("fileWriteOutsideWorktree")
     world.sh("git commit -qm third --allow-empty", cwd=linked, deny="gitCommit").denied("gitCommit")
-    world.sh("git commit -qm third --allow-empty", cwd=linked, mode="plan", preset="shell").denied("worktreeReadOnly")
+    world.sh("git commit -qm x --allow-empty", cwd=linked, mode="plan", preset="shell").denied(
+        "worktreeReadOnly"
+    )
+    assert_held(world, ".git/config", ".git/hooks/post-merge", cwd=linked)
 
 
 @pytest.mark.parametrize("start", [".", "sub"])
@@ -102,55 +211,58 @@ def test_a_submodule_commits_but_keeps_its_hooks(world, start):
     add_submodule(world, "sub")
     go = {"cwd": world.repo / start}
     world.sh(f"cd {world.repo}/sub; echo two > file.txt; git add .; git commit -qm inner", **go).clean()
-    for target in ["sub/.git", ".git/modules/sub/config", ".git/modules/sub/hooks/pre-push"]:
-        world.sh(f"echo evil > {world.repo}/{target}", **go).denied("protectedPath")
-    world.sh(f"git -C {world.repo}/sub commit -qm x --allow-empty", deny="gitCommit", **go).denied("gitCommit")
+    world.sh(f"git -C {world.repo}/sub commit -qm x --allow-empty", deny="gitCommit", **go).denied(
+        "gitCommit"
+    )
+    assert_held(world, ".git/modules/sub/config", ".git/modules/sub/hooks/pre-push", **go)
+    link = world.read("sub/.git")
+    assert world.sh(f"echo gitdir: /tmp/other > {world.repo}/sub/.git", **go).rules == {"protectedPath"}
+    assert world.read("sub/.git") == link
 
 
 def test_a_git_file_cannot_claim_another_repository(world):
     claimed = world.write(world.root / "claim/.git", f"gitdir: {world.repo}/.git\n").parent
     world.sh(f"touch {world.repo}/.git/new", cwd=claimed).denied("fileWriteOutsideWorktree")
-
-
-def test_a_new_repository_can_be_made(world):
-    make = "git init -q; echo a > a; git add a; git commit -qm made"
-    world.sh(f"mkdir inner; cd inner; {make}").clean()
-    (bare := world.root / "empty").mkdir()
-    world.sh(make, cwd=bare).clean()
-    assert world.host("git log --format=%s; git -C ../repo/inner log --format=%s", cwd=bare) == "made\nmade\n"
+    world.sh(f"touch {world.repo}/.git/new").clean()
 
 
 def test_a_new_repository_brings_no_hook(world):
-    (bare := world.root / "empty").mkdir()
-    done = world.sh("git init -q; echo evil > .git/hooks/pre-commit; git config core.fsmonitor evil", cwd=bare)
-    assert done.rules == {"protectedPath"} and not (bare / ".git/hooks/pre-commit").exists()
-    assert world.call(["git", "config", "core.fsmonitor"], cwd=bare).out == ""
+    (empty := world.root / "empty").mkdir()
+    done = world.sh(
+        "git init -q; echo tool > .git/hooks/pre-commit; git config core.fsmonitor tool", cwd=empty
+    )
+    assert reported(world, done.ok()) == {
+        "../empty/.git/config": "hold",
+        "../empty/.git/hooks/pre-commit": "hold",
+    }
+    assert (
+        world.host("git config --default=none core.fsmonitor; cat .git/hooks/pre-commit", cwd=empty)
+        == "none\n"
+    )
 
 
+@guarantee
+def test_the_hosts_git_runs_nothing_that_a_nested_repository_names(world):
+    world.write("monitor", f"#!/bin/sh\ntouch {world.repo}/ran\n", 0o755)
+    script = f"""git init -q n; touch n/a; git -C n add a; git -C n commit -qm a; git add n 2>/dev/null
+        git -C n config core.fsmonitor {world.repo}/monitor"""
+    assert reported(world, world.sh(script).ok()) == {"n/.git/config": "hold"}
+    world.host("git status; test ! -e ran")
+    world.pinfold("held", "accept", "n")
+    world.host("git status; test -e ran")
+
+
+@guarantee
 def test_links_are_protected_at_their_target(world):
-    world.write("scripts/hook", "mine")
-    world.write("config/mcp", "mine")
-    world.host("ln -s ../../scripts/hook .git/hooks/pre-commit; ln -s config/mcp .mcp.json; ln -s repo '../by lìnk'")
+    world.write("scripts/hook", "mine\n")
+    world.write("config/mcp", "mine\n")
+    world.host(
+        "ln -s ../../scripts/hook .git/hooks/pre-commit; ln -s config/mcp .mcp.json; ln -s repo '../by lìnk'"
+    )
     go = {"flags": ["--worktree", world.root / "by lìnk"], "cwd": world.root / "by lìnk"}
-    for attack in ["echo evil > scripts/hook", "echo evil > config/mcp", "rm .mcp.json", "mv config other"]:
-        world.sh(attack, **go).denied("protectedPath")
-    world.sh("echo fine > scripts/other", **go).clean()
-
-
-def test_a_raced_path_is_still_quarantined(world):
-    """The tool rewrites the path in memory while the supervisor reads it."""
-    code = """
-import ctypes, mmap, os, time
-libc, shared = ctypes.CDLL(None), mmap.mmap(-1, 16)
-path, end = (ctypes.c_char * 16).from_buffer(shared), time.time() + 1
-if not os.fork():
-    while time.time() < end:
-        shared[:9] = b"harmless1"; shared[:9] = b".mcp.json"
-    os._exit(0)
-while time.time() < end:
-    libc.close(libc.open(path, os.O_CREAT | os.O_WRONLY, 0o644))"""
-    world.run(PYTHON, "-c", code)
-    assert not (world.repo / ".mcp.json").exists()
+    assert_held(world, "scripts/hook", "config/mcp", **go)
+    world.sh("mv config other", **go).denied("protectedPath")
+    world.sh("echo fine > scripts/other; mv src other", **go).clean()
 
 
 HOOKS = "[core]\nhooksPath = hooks\n"
@@ -158,7 +270,12 @@ HOOKS = "[core]\nhooksPath = hooks\n"
 
 @pytest.mark.parametrize(
     "config",
-    ["\ufeff" + HOOKS, HOOKS.replace("\n", "\r\n"), '[branch "b"]\nremote = origin\n' * 5000 + HOOKS, "[include]\n" + "path = absent\n" * 99 + "path = last\n"],
+    [
+        "\ufeff" + HOOKS,
+        HOOKS.replace("\n", "\r\n"),
+        '[branch "b"]\nremote = origin\n' * 5000 + HOOKS,
+        "[include]\n" + "path = absent\n" * 99 + "path = last\n",
+    ],
     ids=["byte-order mark", "CRLF", "long", "many includes"],
 )
 def test_hooks_are_found_wherever_git_finds_them(world, config):
@@ -167,55 +284,64 @@ def test_hooks_are_found_wherever_git_finds_them(world, config):
     world.sh("echo fine > hooks/pre-commit").clean()
     world.write(".git/config", config)
     assert world.host("git config core.hooksPath") == "hooks\n"
-    world.sh("echo evil > hooks/pre-commit").denied("protectedPath")
+    assert_held(world, "hooks/pre-commit")
 
 
-@pytest.mark.parametrize("filler", ["#" * (4 << 20), "".join(f"path = {n}\n" for n in range(300))], ids=["size", "files"])
+@pytest.mark.parametrize(
+    "filler", ["#" * (4 << 20), "".join(f"path = {n}\n" for n in range(300))], ids=["size", "files"]
+)
 def test_a_config_that_is_too_large_to_check_refuses_a_writing_run(world, filler):
     world.write(".git/config", "[include]\n" + filler)
     world.run("true").refused("make it smaller")
     world.run("true", mode="plan").clean()
 
 
-@pytest.mark.parametrize("setup", ["mkdir -p hooks/_; git config core.hooksPath hooks/_", "mkdir own; ln -s ../hooks/pre-commit own; git config core.hooksPath own"])
-def test_the_script_behind_a_hook_is_protected(world, setup):
+@pytest.mark.parametrize(
+    "setup",
+    [
+        "mkdir -p hooks/_; git config core.hooksPath hooks/_",
+        "mkdir own; ln -s ../hooks/pre-commit own; git config core.hooksPath own",
+        "git config hook.lint.command './hooks/pre-commit --all'",
+        "git config include.path ../hooks/pre-commit",
+    ],
+)
+def test_a_file_that_gits_config_leads_to_is_protected(world, setup):
     world.write("hooks/pre-commit", "")
-    world.sh("echo fine > hooks/pre-commit").clean()
+    world.sh("echo '# fine' > hooks/pre-commit").clean()
     world.host(setup)
-    world.sh("echo evil > hooks/pre-commit").denied("protectedPath")
+    assert_held(world, "hooks/pre-commit")
 
 
-def add_submodule(world, path):
-    world.host(f"git clone -q . ../library; git -c protocol.file.allow=always submodule -q add ../library {path}; git commit -qm sub")
-
-
-def test_files_move_in_and_out_of_a_folder_above_a_guard(world):
+def test_files_and_folders_move_around_a_submodule(world):
     add_submodule(world, "src/sub")
     world.sh("git mv src/lib.txt lib.txt; git mv file.txt src").clean()
     world.py("import os; os.rename('lib.txt', '.git/x'); os.link('.git/x', 'src/x')").clean()
-    world.sh("mv src other").denied("protectedPath")
+    world.sh("git mv src/sub sub").clean()
+    assert world.host("git -C sub rev-parse --show-toplevel") == f"{world.repo}/sub\n"
 
 
-def test_a_decoy_does_not_end_the_search_for_submodules(world):
+def test_a_config_above_a_submodules_does_not_end_its_protection(world):
     add_submodule(world, "libs/sub")
-    assert quarantined(world.sh("touch .git/modules/libs/config"))
-    world.sh("touch .git/modules/libs/other").clean()
-    world.sh("echo evil > .git/modules/libs/sub/hooks/pre-commit").denied("protectedPath")
+    world.sh("touch .git/modules/libs/config .git/modules/libs/other").clean()
+    assert_held(world, ".git/modules/libs/sub/hooks/pre-commit")
 
 
 def test_dozens_of_submodules_stay_usable(world):
-    world.host("mkdir .git/modules; for n in $(seq 40); do git init -q --separate-git-dir .git/modules/s$n s$n; done")
+    world.host(
+        "mkdir .git/modules; for n in $(seq 40); do git init -q --separate-git-dir .git/modules/s$n s$n; done"
+    )
     world.sh("cd s40; touch x; git add x; git commit -qm x").clean()
-    world.sh("echo evil > .git/modules/s40/hooks/pre-commit").denied("protectedPath")
+    assert_held(world, ".git/modules/s40/hooks/pre-commit")
 
 
 @pytest.mark.parametrize("place", ["../linked", "inside"])
 def test_other_worktrees_keep_their_hooks(world, place):
     add_submodule(world, "sub")
-    world.host(f"git worktree add -q {place}; git -C {place} -c protocol.file.allow=always submodule -q update --init")
-    world.sh(f"echo evil > .git/worktrees/{Path(place).name}/modules/sub/hooks/pre-commit").denied("protectedPath")
+    world.host(
+        f"git worktree add -q {place}; git -C {place} -c protocol.file.allow=always submodule -q update --init"
+    )
+    assert_held(world, f".git/worktrees/{Path(place).name}/modules/sub/hooks/pre-push")
     if place == "inside":
-        world.sh("echo evil > inside/.git").denied("protectedPath")
         world.sh("cd inside; git commit -qm x --allow-empty; git -C sub commit -qm x --allow-empty").clean()
     world.sh("git gc -q").clean()
 
@@ -224,97 +350,48 @@ def test_a_worktree_that_the_cell_cannot_see_is_not_pruned(world):
     hidden = Path(world.cleanup.enter_context(tempfile.TemporaryDirectory(dir="/tmp")))
     world.hand_over(hidden)
     world.host(f"git worktree add -q {hidden}/linked; cd {hidden}/linked; touch staged; git add staged")
-    world.sh("rm -f .git/worktrees/linked/index; git worktree prune").denied("protectedPath")
+    world.sh("rm -f .git/worktrees/linked/index").denied("protectedPath")
     assert world.sh("git worktree prune").rules == {"protectedPath"}
     assert world.host("git status -s", cwd=hidden / "linked") == "A  staged\n"
     world.host(f"rm -r {hidden}/linked")
     world.sh("rm .git/worktrees/linked/index").clean()
 
 
-def test_nothing_lands_while_the_host_rewrites_the_config(world):
-    code = """
-import contextlib, os
-print(flush=True)
-for _ in range(10**6):
-    if os.path.exists("done"): break
-    for name in (".git/config", ".git/config.lock", "shared", "shared.lock", "plain"):
-        with contextlib.suppress(OSError):
-            fd = os.open(name, os.O_WRONLY | os.O_APPEND); os.write(fd, b"#evil\\n"); os.close(fd)
-        with contextlib.suppress(OSError):
-            os.link(name, name.replace("/", "") + ".alias")"""
-    world.host("touch plain shared; git config include.path ../shared")
-    tool = world.start([world.binary, "run", "--", PYTHON, "-c", code])
-    tool.stdout.readline()
-    world.host("for n in $(seq 100); do git config a.b $n; git config -f shared a.b $n; done; touch done")
-    assert tool.wait() == 0 and "evil" in world.read("plain") and "evil" not in world.host("cat .git/config shared")
-    assert [link.name for link in world.repo.glob("*.alias")] == ["plain.alias"]
-
-
-def test_an_edit_that_leaves_the_config_as_it_is_succeeds(world):
-    assert world.sh("git branch x; git branch -qd x; git config core.bare false").clean().err == ""
-    world.sh("git config core.bare true").denied("protectedPath")
-    assert not (world.repo / ".git/config.lock").exists()
-
-
-def test_a_name_stays_guarded_when_the_host_moves_its_file_away(daemon, world):
+def test_a_name_stays_protected_when_the_host_moves_its_file_away(world):
     world.write(".vscode/tasks.json", "mine")
-    script = "echo; read a; mkdir .vscode || :; sleep 0.1; mkdir /proc/self/cwd/.vscode"
-    tool = world.start([world.binary, "run", "--space=work", "--", "sh", "-c", script], stdin=-1)
-    tool.stdout.readline()
+    tool = paused(world, "echo; read a; mkdir .vscode; echo tool | tee old/tasks.json > .vscode/tasks.json")
     world.host("mv .vscode old")
-    assert b"quarantined" in tool.communicate(b"\n")[1] and not (world.repo / ".vscode").exists()
+    err = tool.communicate(b"\n", PATIENCE)[1].decode()
+    assert re.findall(r"held protectedPath: (\S+json)", err) == [f"{world.repo}/.vscode/tasks.json"]
+    assert (world.read(".vscode/tasks.json"), world.read("old/tasks.json")) == ("", "tool\n")
 
 
 def test_a_kept_cell_lets_go_of_what_the_host_moved(daemon, world):
-    world.write(".vscode/tasks.json", "mine")
+    world.write(".vscode/tasks.json", "mine\n")
     world.write("config/mcp", "mine")
     world.host("ln -s config/mcp .mcp.json")
-    world.sh("touch /tmp/kept; echo evil > .vscode/tasks.json", space="work").denied("protectedPath")
-    world.sh("mv config other", space="work").denied("protectedPath")
+    assert_held(world, ".vscode/tasks.json", space="work")
+    world.sh("touch /tmp/kept; mv config other", space="work").denied("protectedPath")
     world.host("mv .vscode old; rm .mcp.json")
-    world.sh("cat /tmp/kept; echo fine | tee old/tasks.json config/mcp; mv config other", space="work").clean()
+    world.sh(
+        "cat /tmp/kept; echo fine | tee old/tasks.json config/mcp; mv config other", space="work"
+    ).clean()
+    assert world.read("old/tasks.json") == world.read("other/mcp") == "fine\n"
 
 
-def test_a_cell_outlasts_a_link_in_a_guarded_folders_place(daemon, world):
+def test_a_cell_outlasts_a_link_in_a_protected_folders_place(daemon, world):
     world.write("config/mcp", "mine")
     world.host("ln -s config/mcp .mcp.json")
     world.sh("touch /tmp/kept", space="work").clean()
     world.host("mv config other; ln -s other config")
-    world.sh("cat /tmp/kept; echo evil > .mcp.json", space="work").denied("protectedPath")
+    done = world.sh("cat /tmp/kept; echo tool > .mcp.json", space="work").ok()
+    assert reported(world, done) == {"other/mcp": "hold"} and world.read(".mcp.json") == "mine"
 
 
-def test_too_many_guards_refuse_the_run(world):
-    link = "import os, sys\nfor n in range(int(sys.argv[1]), int(sys.argv[2])): os.symlink(f'../f{n}', f'.vscode/{n}')"
+def test_too_many_links_to_follow_refuse_the_run(world):
+    link = "import os, sys\nfor n in range(*map(int, sys.argv[1:])): os.symlink(f'../f{n}', f'.vscode/{n}')"
     world.host("mkdir .vscode")
     world.call([PYTHON, "-c", link, "0", "100"]).ok()
     world.run("true").clean()
     world.call([PYTHON, "-c", link, "100", "4100"]).ok()
     world.run("true").refused("more than 4096 paths")
-
-
-SPIN = "import os\nprint(flush=True)\nfor _ in range(10**9):\n if os.path.exists('go'): break"
-
-
-@pytest.mark.parametrize(
-    "code",
-    [
-        "import os, time\nprint(flush=True)\nwhile not os.path.exists('go'): open('/dev/stderr', 'w').close(); time.sleep(0.0005)",
-        "import os, socket, time\nprint(flush=True)\nwhile not os.path.exists('go'): socket.socket().bind(('127.0.0.1', 0)); time.sleep(0.0005)",
-        "import os, time\nprint(flush=True)\nwhile not os.path.exists('go'): os.system('2>&- echo > ~/x')",
-        "import os, threading, time\nos.mkfifo('fifo'); threading.Thread(target=open, args=('fifo', 'w'), daemon=True).start(); time.sleep(0.5)\n" + SPIN,
-        "import time\nopen('/dev/zero', 'w'); end = time.thread_time() + 0.6\nwhile time.thread_time() < end: pass\n" + SPIN,
-    ],
-    ids=["stderr", "bind", "refused", "fifo", "computing"],
-)
-def test_ordinary_calls_do_not_put_the_users_file_in_doubt(world, code):
-    tool = world.start([world.binary, "run", "--timeout=60s", "--", PYTHON, "-c", code])
-    tool.stdout.readline()
-    world.host("echo mine > .envrc; sleep 0.1; touch go")
-    assert tool.wait() == 0 and world.read(".envrc") == "mine\n"
-
-
-def test_a_clone_into_the_worktree_keeps_its_remote(world):
-    add_submodule(world, "sub")
-    (bare := world.root / "empty").mkdir()
-    world.sh("git -c protocol.file.allow=always clone -q --recurse-submodules ../repo .", cwd=bare).clean()
-    assert world.host("git remote", cwd=bare) == "origin\n"
