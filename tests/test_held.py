@@ -333,3 +333,10 @@ def test_a_bad_pattern_refuses_the_run(world):
         assert done.code != 0 and "--protect" in done.err
     assert not (world.repo / "ran").exists()
     world.run("touch", "ran", flags=["--protect=app/[id]/*"]).clean()
+
+
+def test_an_empty_path_does_not_stand_for_every_copy(client, world):
+    world.sh(EDIT, space="work").ok()
+    with pytest.raises(pinfold.PinfoldError):
+        client.accept_held("work", [""])
+    assert held(world) == [HOOK, TASKS]

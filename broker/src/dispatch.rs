@@ -11,7 +11,7 @@ use crate::sys::{Answer, Trapped};
 use crate::tool::{Cache, Tool};
 use crate::{held, programs, sockets};
 
-pub fn answer(broker: &Broker, locks: &Locks, cache: &Cache, trapped: Trapped) {
+pub fn answer(broker: &Broker, locks: &Locks, cache: &Cache, trapped: Trapped) -> Result<Answer> {
     let row = trapped.number.and_then(|number| {
         broker
             .table
@@ -23,7 +23,7 @@ pub fn answer(broker: &Broker, locks: &Locks, cache: &Cache, trapped: Trapped) {
         tool: Tool::new(&broker.processes, cache, trapped),
         operation: row.map_or("foreign ABI", |row| row.name),
     };
-    let answer = match row {
+    match row {
         Some(row) => route(&call, row.trap),
         None => {
             let advice = "Only this machine's native system calls are offered. Use a 64-bit build of the program.";
@@ -35,10 +35,7 @@ pub fn answer(broker: &Broker, locks: &Locks, cache: &Cache, trapped: Trapped) {
             ));
             Err(Errno::NOSYS)
         }
-    };
-    // Before the answer, which hands the processor over to the tool.
-    drop(call);
-    broker.listener.answer(&trapped, answer);
+    }
 }
 
 fn route(call: &Call, trap: Trap) -> Result<Answer> {

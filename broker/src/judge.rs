@@ -111,7 +111,18 @@ pub fn change(
     if place.is_nameless() {
         return Ok(Allowed::Make);
     }
-    let (path, status) = (&*place.path, call.status(&place.path, node));
+    change_of(call, place, call.status(&place.path, node), action, need)
+}
+
+/// As [`change`], for a place whose status is known.
+pub fn change_of(
+    call: &Call,
+    place: &Place,
+    status: Status,
+    action: Action,
+    need: Need,
+) -> Result<Allowed> {
+    let path = &*place.path;
     let must_stay = matches!(action, Action::Remove | Action::RemoveFolder)
         && deletion::must_stay(call, place, status)?;
     let facts = Facts {

@@ -5,12 +5,13 @@
 
 use std::io;
 use std::sync::OnceLock;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::thread::{self, Thread};
 use std::time::Duration;
 
 use nix::sched::{CloneFlags, unshare};
+use parking_lot::Mutex;
 
 use crate::call::Broker;
 use crate::dispatch;
@@ -19,12 +20,12 @@ use crate::tool::Cache;
 /// How often the monitor looks, while calls come. A call can wait this long for a thread.
 const ROUND: Duration = Duration::from_millis(1);
 /// A thread ends when another was idle after this many of its calls in a row.
-const SURPLUS_CALLS: u32 = 64;
+const SURPLUS_CALLS: u32 = 256;
 const MOST_WORKERS: usize = 1024;
 
 struct Pool {
     broker: &'static Broker,
-    workers: AtomicUsize,
+    workers: Mutex<usize>,
     idle: AtomicUsize,
     calls: AtomicU64,
     is_monitored: AtomicBool,
@@ -51,33 +52,40 @@ impl Pool {
                     .link
                     .fail(format_args!("cannot take trapped calls: {error}"));
             }
-            self.workers.fetch_sub(1, Relaxed);
+            self.count(-1);
         };
-        thread::Builder::new().name("worker".into()).spawn(work)?;
-        self.workers.fetch_add(1, Relaxed);
-        Ok(())
+        self.count(1);
+        let started = thread::Builder::new().name("worker".into()).spawn(work);
+        started.map(drop).inspect_err(|_| self.count(-1))
+    }
+
+    fn count(&self, change: isize) {
+        let mut workers = self.workers.lock();
+        *workers = workers.saturating_add_signed(change);
+        // With several, it would draw all of them and their tools onto one processor.
+        self.broker.listener.set_sync_wake_up(*workers == 1);
     }
 
     fn work(&'static self) -> io::Result<()> {
         // Each thread takes on the umask and the folder that its call needs.
         unshare(CloneFlags::CLONE_FS)?;
         let (locks, cache, mut surplus) = (self.broker.locks(), Cache::default(), 0);
-        while surplus < SURPLUS_CALLS {
-            self.idle.fetch_add(1, SeqCst);
-            let Some(call) = self.broker.listener.receive()? else {
-                break;
-            };
-            self.idle.fetch_sub(1, SeqCst);
-            self.calls.fetch_add(1, Relaxed);
+        self.idle.fetch_add(1, SeqCst);
+        while let Some(call) = self.broker.listener.receive()? {
+            let is_needed = self.idle.fetch_sub(1, SeqCst) == 1;
+            self.calls.fetch_add(1, SeqCst);
             if !self.is_monitored.load(SeqCst) && !self.is_monitored.swap(true, SeqCst) {
                 self.wake_monitor();
             }
-            dispatch::answer(self.broker, &locks, &cache, call);
-            surplus = if self.idle.load(SeqCst) > 0 {
-                surplus + 1
-            } else {
-                0
-            };
+            let answer = dispatch::answer(self.broker, &locks, &cache, call);
+            surplus = if is_needed { 0 } else { surplus + 1 };
+            // Before the answer, which hands the processor to the tool: its next call is no queue.
+            let stays = surplus < SURPLUS_CALLS;
+            self.idle.fetch_add(stays.into(), SeqCst);
+            self.broker.listener.answer(&call, answer);
+            if !stays {
+                break;
+            }
         }
         Ok(())
     }
@@ -100,15 +108,20 @@ impl Pool {
             .for_each(Thread::unpark);
     }
 
+    /// Whether a call waits although every thread is still at work on one of the first `calls`.
+    fn has_queue(&self, calls: u64) -> bool {
+        self.broker.listener.has_queue()
+            && self.idle.load(SeqCst) == 0
+            && self.calls.load(SeqCst) == calls
+    }
+
     fn monitor(&'static self) {
         let mut seen = 0;
         loop {
             thread::sleep(ROUND);
-            let is_still = std::mem::replace(&mut seen, self.calls.load(Relaxed)) == seen;
+            let is_still = std::mem::replace(&mut seen, self.calls.load(SeqCst)) == seen;
             if self.idle.load(SeqCst) == 0 {
-                if (is_still || self.broker.listener.has_queue())
-                    && self.workers.load(Relaxed) < MOST_WORKERS
-                {
+                if (is_still || self.has_queue(seen)) && *self.workers.lock() < MOST_WORKERS {
                     _ = self.add_worker();
                 }
             } else if is_still {

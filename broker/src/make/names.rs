@@ -321,9 +321,13 @@ fn remove_file(call: &Call, place: &Place) -> Result<()> {
     if place.is_dots() || node == Node::Folder {
         return Err(Errno::ISDIR);
     }
-    let allowed = judge::change(call, place, node, Action::Remove, Need::Removal)?;
-    if allowed == Allowed::Make && (is_plain || call.status(&place.path, node) == Status::Ordinary)
-    {
+    let status = if is_plain {
+        Status::Ordinary
+    } else {
+        call.status(&place.path, node)
+    };
+    let allowed = judge::change_of(call, place, status, Action::Remove, Need::Removal)?;
+    if allowed == Allowed::Make && status == Status::Ordinary {
         return unlink(call, place, AtFlags::empty(), counted);
     }
     explain::obstacle(call, place, Need::Removal).map_or(Ok(()), Err)?;

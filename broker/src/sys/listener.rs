@@ -38,17 +38,20 @@ const NATIVE: u32 = if cfg!(target_arch = "x86_64") {
 
 impl Listener {
     pub fn new(fd: OwnedFd) -> Self {
-        const SYNC_WAKE_UP: libc::c_ulong = 1;
-        // Hands the CPU straight over, which makes a trap five times cheaper. Before Linux 6.6 it fails.
+        Self(fd)
+    }
+
+    /// Has caller and answerer hand one processor back and forth, which makes a trap five times
+    /// cheaper. Before Linux 6.6 it has no effect.
+    pub fn set_sync_wake_up(&self, is_on: bool) {
         // SAFETY: this request takes its argument by value.
         unsafe {
             libc::ioctl(
-                fd.as_raw_fd(),
+                self.0.as_raw_fd(),
                 libc::SECCOMP_IOCTL_NOTIF_SET_FLAGS,
-                SYNC_WAKE_UP,
+                libc::c_ulong::from(is_on),
             )
         };
-        Self(fd)
     }
 
     /// # Safety
@@ -110,6 +113,9 @@ impl Listener {
 
     /// Gives the caller a copy of a descriptor, and returns its number. The call waits on, so that the
     /// broker can close its own first: while that is open, the file cannot be run and its locks stay.
+    ///
+    /// `SECCOMP_ADDFD_FLAG_SEND` would be quicker, but if a stop or a suspend interrupts that request,
+    /// the kernel counts the call as answered, and the tool's `open` returns 0.
     pub fn add_descriptor(
         &self,
         call: &Trapped,

@@ -1,6 +1,8 @@
 //! The names in a worktree that mean something to the host. All are in lower case, and match in
 //! any, as some file systems ignore it.
 
+use std::sync::LazyLock;
+
 /// Settings and hooks that the host's programs run. `*` stands for any text.
 #[rustfmt::skip]
 const BUILT_IN: &[&str] = &[
@@ -64,12 +66,21 @@ pub fn without<'a>(name: &'a [u8], end: &str) -> Option<&'a [u8]> {
     is(found, end).then_some(start)
 }
 
+/// Every change asks this of each part of its path, so only patterns that can begin so are tried.
+fn is_built_in(name: &[u8]) -> bool {
+    static BY_START: LazyLock<[Vec<&str>; 256]> = LazyLock::new(|| {
+        std::array::from_fn(|start| {
+            let can_begin = |it: &&str| [start as u8, b'*'].contains(&it.as_bytes()[0]);
+            BUILT_IN.iter().copied().filter(can_begin).collect()
+        })
+    });
+    let start = name.first().map_or(0, u8::to_ascii_lowercase);
+    BY_START[usize::from(start)]
+        .iter()
+        .any(|pattern| fits(name, pattern))
+}
+
 fn fits(name: &[u8], pattern: &str) -> bool {
-    // Most names differ at once.
-    let first = pattern.as_bytes()[0];
-    if first != b'*' && name.first().map(u8::to_ascii_lowercase) != Some(first) {
-        return false;
-    }
     match pattern.split_once('*') {
         None => is(name, pattern),
         Some((start, end)) => without(name, end)
@@ -98,9 +109,7 @@ pub fn built_in(parts: &[&[u8]]) -> Option<usize> {
             continue;
         }
         let is_beneath = |(folder, inner): &(&str, &str)| is(name, folder) && fits(next, inner);
-        if BUILT_IN.iter().any(|pattern| fits(name, pattern))
-            || BUILT_IN_BENEATH.iter().any(is_beneath)
-        {
+        if is_built_in(name) || BUILT_IN_BENEATH.iter().any(is_beneath) {
             return Some(index);
         }
         index += 1;

@@ -21,6 +21,9 @@ impl Session {
         if choice.all != choice.paths.is_empty() && (is_change || choice.all) {
             return Err(Code::INVALID_PARAMS.because("give either paths or all"));
         }
+        if choice.paths.iter().any(|path| path.as_bytes().is_empty()) {
+            return Err(Code::INVALID_PARAMS.because("a path is empty"));
+        }
         let space = self.space_or_worktree(choice.space.as_deref(), choice.worktree.as_ref())?;
         let user = self.identity_in(space.as_ref()).clone();
         let subject = space.as_ref().map_or(

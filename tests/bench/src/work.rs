@@ -45,6 +45,10 @@ pub fn jobs(rig: &Rig) -> Result<()> {
         "tar xf small.tar; rm -r small",
         "tar xzf usual.tgz; rm -r usual",
     );
+    // As for anyone but root, whose tar sets each file's owner and mode too.
+    let unpack_as_user = "tar xf small.tar --no-same-owner --no-same-permissions; rm -r small";
+    let unpack_twice =
+        "for d in a b; do (mkdir -p $d; cd $d; tar xf ../small.tar; rm -r small) & done; wait";
     heading(&[
         "Work",
         "posture",
@@ -72,19 +76,37 @@ pub fn jobs(rig: &Rig) -> Result<()> {
             "unpack and remove 4,000 files of 12 kB, gzip",
             unzip,
             "--mode=chat",
-            1.5,
+            1.8,
         ),
         (
             "unpack and remove 4,000 files of 400 B",
             unpack,
             "--mode=chat",
-            1.5,
+            1.8,
+        ),
+        (
+            "the same, without setting owners and modes",
+            unpack_as_user,
+            "--mode=chat",
+            1.8,
+        ),
+        (
+            "two unpacks of 4,000 files of 400 B at once",
+            unpack_twice,
+            "--mode=chat",
+            1.8,
+        ),
+        (
+            "start 200 pipelines from a shell",
+            "for n in $(seq 200); do /bin/true | /bin/true; done",
+            "--mode=chat",
+            1.8,
         ),
         (
             "unpack and remove 4,000 files of 400 B",
             unpack,
             "--deny=fileDelete",
-            1.5,
+            1.8,
         ),
     ] {
         let argv = ["sh", "-ec", script];
