@@ -65,7 +65,7 @@ def test_secrets_and_output_are_never_stored(world):
     script = f"cat data; /bin/echo $MY_TOKEN https://me:url-password@site.test/ {token} --password flag-password; set -a; . ./.env; /bin/true $API_TOKEN"
     world.write(".env", "API_TOKEN=sourced-secret")
     world.sh(script, env={"MY_TOKEN": "variable-secret", "PLAIN": "plain-value"}).clean()
-    stored = b"".join(file.read_bytes() for file in world.state.iterdir())
+    stored = b"".join(file.read_bytes() for file in world.state.rglob("*") if file.is_file())
     assert b"site.test" in stored
     for secret in [token, "variable-secret", "sourced-secret", "plain-value", "url-password", "flag-password", "printed-text"]:
         assert secret.encode() not in stored

@@ -14,7 +14,7 @@ def test_a_swallowed_error_of_a_grandchild_is_reported(world):
 
 
 def test_a_hint_offers_no_setting_that_cannot_help(world):
-    [denial] = world.sh("echo name > /proc/$$/comm").denials
+    [denial] = world.sh("echo name > /proc/sys/kernel/hostname").denials
     assert "read-only in every mode" in denial["hint"] and "writable" not in denial["hint"]
 
 

@@ -205,7 +205,7 @@ def test_no_credential_query_or_body_is_stored(world, site):
     world.run("curl", "-K", "request", mode="plan")
     world.run("curl", "-K", "request", deny="gitPush")
     assert [(event["decision"], event["path"]) for event in world.events("request")] == [("deny", "/page"), ("allow", "/page")]
-    assert not any(b"hunter2" in file.read_bytes() for file in world.state.iterdir())
+    assert not any(b"hunter2" in file.read_bytes() for file in world.state.rglob("*") if file.is_file())
 
 
 def test_bad_requests_are_refused_and_hold_nobody_up(world, site):

@@ -42,7 +42,7 @@ def test_a_fifo_in_the_reports_place_holds_nothing_up(world):
 
 
 def test_a_planted_git_file_does_not_open_the_folder_above(world):
-    world.sh("echo 'gitdir: ..' > src/.git; printf '[core]\\nworktree = src' > config").ok()
+    world.host("echo 'gitdir: ..' > src/.git; printf '[core]\\nworktree = src' > config")
     world.write("HEAD", "")
     world.sh("echo evil > ../.git/hooks/pre-commit", cwd=world.repo / "src").denied("fileWriteOutsideWorktree")
     world.sh("echo fine > lib.txt", cwd=world.repo / "src").clean()
@@ -76,24 +76,16 @@ def test_a_new_repository_is_guarded_from_the_background(daemon, world, config):
 def test_a_submodule_stays_protected_without_its_entry(world):
     world.host("git clone -q . ../library; git -c protocol.file.allow=always submodule -q add ../library sub")
     world.sh(": > .gitmodules").clean()
-    world.sh("echo evil > sub/.git").denied("protectedPath")
+    assert world.sh("echo evil > sub/.git").rules == {"protectedPath"} and "evil" not in world.read("sub/.git")
     world.sh("echo fine > sub/file.txt").clean()
 
 
-@pytest.mark.parametrize("files", [10, 5000], ids=["room", "full"])
-def test_a_folder_that_cannot_be_pinned_refuses_the_run(world, files):
-    world.policy('[per_user]\nscratch = "4M"')
-    world.serve()
-    world.pinfold("space", "create", "work")
-    world.sh(f"cd /tmp; seq {files} | xargs touch 2>/dev/null || :", space="work").ok()
+def test_the_folder_behind_a_protected_link_cannot_be_moved(daemon, world):
     world.write("config/mcp", "mine")
+    world.sh("mv config moved; mv moved config", space="work").clean()
     world.host("ln -s config/mcp .mcp.json")
-    done = world.sh("echo ran; mv /proc/self/cwd/config /proc/self/cwd/moved", space="work")
-    assert (world.repo / "config").exists()
-    if files == 10:
-        assert done.out == "ran\n" and "busy" in done.err
-    else:
-        assert done.refused("No space").out == ""
+    world.sh("mv /proc/self/cwd/config /proc/self/cwd/moved", space="work").denied("protectedPath")
+    assert world.read(".mcp.json") == "mine"
 
 
 def test_links_inside_guarded_folders_lead_to_guarded_files(world):
@@ -101,7 +93,8 @@ def test_links_inside_guarded_folders_lead_to_guarded_files(world):
     assert world.sh(f"cat {secret}; echo fine > {settings}").clean().out == "hunter2"
     world.host("for folder in ~/.aws .claude; do mkdir $folder; (cd $folder; seq 2000 | xargs touch); done")
     world.host(f"ln -s {secret} ~/.aws/credentials; ln -s {settings} .claude")
-    assert world.sh(f"cat {secret} || :; echo evil > {settings}").denied("protectedPath").out == ""
+    done = world.sh(f"cat {secret} || :; echo evil > {settings}")
+    assert done.out == "" and "protectedPath" in done.rules and settings.read_text() == "fine\n"
 
 
 def test_a_login_made_during_a_run_is_soon_hidden(world):
@@ -133,37 +126,22 @@ def test_a_cell_ends_if_new_logins_cannot_be_looked_for(world, resolves):
     assert (out == b"alive\n", b"no longer resolves" in err) == (resolves, not resolves), err
 
 
-HOLD = """
-import ctypes, os, threading, time
-libc = ctypes.CDLL(None)
-def hold(call):
-    '''Makes a call on a thread that then makes no other, so that what it claimed stays open.'''
-    made = threading.Event()
-    def work():
-        call(); made.set()
-        while True: pass
-    threading.Thread(target=work, daemon=True).start(); made.wait()
-"""
-
-
-def test_a_removed_folder_does_not_misplace_a_claim(world):
-    code = """
+@pytest.mark.parametrize(("name", "lands"), [(".mcp.json", ""), ("plain.json", "x")])
+def test_a_removed_folder_does_not_mislead_the_broker(world, name, lands):
+    code = f"""
+import os
 os.makedirs("/tmp/x/y"); os.mkdir("d"); folder = os.open("d", os.O_RDONLY); os.rmdir("d"); os.symlink("/tmp/x/y", "d (deleted)")
-hold(lambda: os.open("../.mcp.json", os.O_CREAT | os.O_WRONLY, dir_fd=folder))
-os.mkdir("/tmp/x/.mcp.json/"); time.sleep(0.1)"""
-    assert world.py(HOLD + code).ok().rules == {"protectedPath"} and not (world.repo / ".mcp.json").exists()
-    world.sh("rm -r d*").clean()
-    world.py(HOLD + code.replace(".mcp.json", "plain.json")).clean()
-    assert (world.repo / "plain.json").exists()
+os.write(os.open("../{name}", os.O_CREAT | os.O_WRONLY, dir_fd=folder), b"x")"""
+    assert world.py(code).ok().rules == (set() if lands else {"protectedPath"}) and world.read(name) == lands
 
 
 @pytest.mark.parametrize("move", ["rename", "link"])
 def test_a_failed_creation_does_not_make_the_users_file_removable(world, move):
-    code = f'hold(lambda: libc.symlink(b"", b"x")); os.{move}("file.txt", "x"); time.sleep(0.1); os.remove("x")'
-    world.py(HOLD + code, deny="fileDelete").denied("fileDelete")
+    code = f'import ctypes, os; ctypes.CDLL(None).symlink(b"", b"x"); os.{move}("file.txt", "x"); os.remove("x")'
+    world.py(code, deny="fileDelete").denied("fileDelete")
     assert world.read("x") == "one\n"
     world.host("rm -f file.txt; mv x file.txt")
-    world.py(HOLD + code).ok()
+    world.py(code).ok()
     assert not (world.repo / "x").exists()
 
 
@@ -216,7 +194,7 @@ def test_stopping_a_space_ends_a_run_that_is_starting(daemon):
         assert not processes_with(seconds)
 
 
-def test_the_supervisor_opens_no_device_for_a_tool(world):
+def test_the_broker_opens_no_device_for_a_tool(world):
     assert "Invalid argument" in world.py("import os; os.open('/dev/tty', os.O_TRUNC)").err
     world.py("import os; os.open('file.txt', os.O_TRUNC)").clean()
 

@@ -81,10 +81,11 @@ async def test_file_tools(world, client):
 async def test_file_tools_meet_the_same_rules_as_the_shell(world, client):
     world.write(world.home / ".ssh/key", "hunter2")
     assert "hunter2" not in await text(client, "read_file", fails=True, path=f"{world.home}/.ssh/key")
-    for path, rule in [(".git/config", "protectedPath"), (f"{world.home}/new", "fileWriteOutsideWorktree")]:
-        assert f"denied {rule}" in await text(client, "write_file", fails=True, path=path, content="x")
-        assert f"denied {rule}" in await text(client, "bash", fails=True, command=f"echo x > {path}")
-    assert "quarantined" in await text(client, "write_file", fails=True, path=".mcp.json", content="x")
+    assert "denied fileWriteOutsideWorktree" in await text(client, "write_file", fails=True, path=f"{world.home}/new", content="x")
+    assert "denied fileWriteOutsideWorktree" in await text(client, "bash", fails=True, command="echo x > ~/new")
+    assert "held protectedPath" in await text(client, "write_file", fails=True, path=".mcp.json", content="x")
+    assert "held protectedPath" in await text(client, "bash", command="echo x > .envrc")
+    assert world.read(".mcp.json") == world.read(".envrc") == ""
     await text(client, "write_file", path="/tmp/shared", content="kept")
     assert await text(client, "bash", command="cat /tmp/shared") == "kept"
 

@@ -175,7 +175,7 @@ pub fn adopt_config(session: &Session, path: &Path) -> Result<bool> {
 enum Outcome {
     /// It has landed, or ended in another way.
     Over,
-    IsBeingWritten(Record),
+    IsBeingWritten(Box<Record>),
     Stays,
 }
 
@@ -184,7 +184,9 @@ fn judge(session: &Session, path: &Path) -> Result<Outcome> {
     let outcome = match current(session, path)? {
         None => Outcome::Over,
         Some(record) => match session.broker.store.content(&record) {
-            Ok(content) if content.has_writer() => return Ok(Outcome::IsBeingWritten(record)),
+            Ok(content) if content.has_writer() => {
+                return Ok(Outcome::IsBeingWritten(record.into()));
+            }
             Ok(content)
                 if try_land(session, path, record.kind, &content, Some(&record)) == Ok(true) =>
             {

@@ -264,7 +264,7 @@ pub fn open(
         }
         let (record, flags) = (
             copy_up(call, path, kind)?,
-            flags - OFlags::CREATE - OFlags::EXCL | OFlags::NOFOLLOW | OFlags::CLOEXEC,
+            (flags - OFlags::CREATE - OFlags::EXCL) | OFlags::NOFOLLOW | OFlags::CLOEXEC,
         );
         let file = rustix::fs::openat(
             store.user_folder(),

@@ -50,6 +50,10 @@ impl Opening {
             .intersects(OFlags::WRONLY | OFlags::RDWR | OFlags::TRUNC)
     }
 
+    fn changes(self, kind: FileType) -> bool {
+        self.writes() && matches!(kind, FileType::RegularFile | FileType::Fifo)
+    }
+
     /// Landlock's right to truncate is not used, so it would let this through.
     fn truncates_unwritten(self) -> bool {
         self.has(OFlags::TRUNC)
@@ -161,7 +165,7 @@ fn open_place(
     };
     let changes = match kind {
         None => opening.has(OFlags::CREATE),
-        Some(kind) => opening.writes() && matches!(kind, FileType::RegularFile | FileType::Fifo),
+        Some(kind) => opening.changes(kind),
     };
     if changes && let Some(file) = open_own_setting(call, &place.path, opening) {
         return hand_over(call, file, opening, false);
@@ -201,7 +205,7 @@ fn open_place(
         _ if changes && found.is_none() => create(call, place, opening),
         _ => {
             _ = changes && held::removals::take(call, &place.path);
-            reopen(call, place, opening)
+            reopen(call, place, opening, changes)
         }
     }
 }
@@ -266,7 +270,7 @@ fn open_unnamed(call: &Call, place: &Place, opening: Opening) -> Result<Answer> 
 }
 
 /// Opens what exists. That can block, so it goes through a handle, with no lock held.
-fn reopen(call: &Call, place: &Place, opening: Opening) -> Result<Answer> {
+fn reopen(call: &Call, place: &Place, opening: Opening, is_judged: bool) -> Result<Answer> {
     const TERMINAL: u64 = 5 << 8;
     let handle = match place.handle() {
         // It has just been removed, so the call starts again and makes it.
@@ -278,10 +282,12 @@ fn reopen(call: &Call, place: &Place, opening: Opening) -> Result<Answer> {
     call.locks.release();
     let stat = rustix::fs::fstat(&handle)?;
     let kind = FileType::from_raw_mode(stat.st_mode);
-    let mut flags = opening.flags - OFlags::CREATE - OFlags::NOFOLLOW - OFlags::TRUNC
+    let mut flags = (opening.flags - OFlags::CREATE - OFlags::NOFOLLOW - OFlags::TRUNC)
         | OFlags::NOCTTY
         | OFlags::CLOEXEC;
     match kind {
+        // A file has taken the name since it was looked at, so the call starts again and is judged.
+        _ if opening.changes(kind) && !is_judged => return Err(Errno::EXIST),
         _ if opening.has(OFlags::DIRECTORY) && kind != FileType::Directory => {
             return Err(Errno::NOTDIR);
         }

@@ -52,8 +52,8 @@ pub fn hard_and_soft_limit(thread: i32, resource: u32) -> Result<(u64, u64)> {
 
 /// Whether a file of this user's is open for writing anywhere: the kernel then refuses a lease on it.
 pub fn has_writer(reading: impl AsFd) -> bool {
-    // SAFETY: the call takes no pointer.
     let lease = |kind: i32| {
+        // SAFETY: the call takes no pointer.
         checked(unsafe { libc::fcntl(reading.as_fd().as_raw_fd(), libc::F_SETLEASE, kind) })
     };
     lease(libc::F_RDLCK).and_then(|_| lease(libc::F_UNLCK)) == Err(Errno::AGAIN)

@@ -216,7 +216,7 @@ fn result(tool: Builtin, done: Finished) -> CallToolResult {
             .filter(|note| !note.is_empty())
             .fold(String::new(), join),
     )];
-    // A file that was written and then quarantined is not there.
+    // A file that was written, but held, is not on the host.
     let mut result = if report.status() == 0 && (tool == Builtin::Bash || report.denials.is_empty())
     {
         CallToolResult::success(content)

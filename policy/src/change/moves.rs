@@ -32,7 +32,7 @@ impl Rules {
                 && !names::is_any(name, MEMBERS)
                 && !names::is_any(name, &SIGNS)
                 && !names::is_on_the_way(name)
-                && !(self.posture.denies(EffectClass::GitCommit) && is_among(&["refs"]))
+                && (!self.posture.denies(EffectClass::GitCommit) || !is_among(&["refs"]))
                 && !self.is_linked_git_dir(folder, files)
                 && !self
                     .hook_folders_around(folder, files)

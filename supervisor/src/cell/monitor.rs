@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use nix::sched::{CloneFlags, setns, unshare};
 use parking_lot::Mutex;
 use pinfold_policy::Posture;
@@ -38,7 +38,7 @@ use crate::store::Store;
 const LAST_REPORT: Duration = Duration::from_secs(2);
 
 enum Job {
-    Order(Order, oneshot::Sender<()>),
+    Order(Order, oneshot::Sender<Result<()>>),
     Guard(Vec<Guard>),
 }
 
@@ -73,7 +73,7 @@ pub struct Monitor {
     orders: UnixStream,
     inbox: Inbox,
     /// The first has been sent, and the others wait for the broker to be done with it.
-    queue: VecDeque<(Order, oneshot::Sender<()>)>,
+    queue: VecDeque<(Order, oneshot::Sender<Result<()>>)>,
     /// Credential stores that have appeared since the posture was made.
     added_guards: Vec<Guard>,
 }
@@ -103,7 +103,7 @@ impl Handle {
         let (done, is_done) = oneshot::channel();
         _ = self.jobs.send(Job::Order(order, done));
         self.wake();
-        is_done.await.context("the cell has ended")
+        is_done.await.ok().context("the cell has ended")?
     }
 
     /// Has the cell show the held copies as they are now, and take on a new posture.
@@ -300,7 +300,7 @@ impl Monitor {
                     (self.setup.posture, self.added_guards) = (posture, Vec::new());
                     self.restore_guards()?;
                 }
-                _ = done.send(());
+                _ = done.send(Ok(()));
                 self.send_order();
             }
             Report::Request(request) => {
@@ -310,7 +310,10 @@ impl Monitor {
                 });
                 _ = wire::send(&self.shared.reports, &reply, &[]);
             }
-            Report::Failed(why) => bail!("its broker failed: {why}"),
+            Report::Failed(why) => {
+ for (_, done) in self.queue.drain(..) { _ = done.send(Err(anyhow!("the cell's broker failed: {why}"))); }
+ bail!("its broker failed: {why}")
+}
             Report::Forked(_) => bail!("its broker forked again"),
         }
         Ok(())
@@ -331,7 +334,8 @@ impl Monitor {
         };
         let gateway = || gateway.as_ref().context("there is no gateway");
         // From this thread, and from any that it starts, the state is as hidden as from a tool.
-        let in_store = |work: Box<dyn FnOnce(&Store, i64) -> Result<bool> + Send>| {
+        type Work = Box<dyn FnOnce(&Store, i64) -> Result<bool> + Send>;
+        let in_store = |work: Work| {
             let (store, space) = (ledger.store.clone(), space.context("there is no space")?);
             let elsewhere =
                 async move { tokio::task::spawn_blocking(move || work(&store, space)).await };

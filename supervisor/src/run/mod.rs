@@ -202,7 +202,10 @@ impl<'a> Running<'a> {
             return Err(Code::CANNOT_CONFINE.because("the daemon is stopping"));
         }
         prepare::check(call)?;
-        let (space, survey, cell) = Self::place(session, call).await?;
+        // Cells keep files in the state folder too, so its loss can be what they fail on.
+        let (space, survey, cell) = Self::place(session, call)
+            .await
+            .map_err(|error| supervisor.store.check_place().err().unwrap_or(error))?;
         let (streams, stdio, theirs) = Streams::open(
             call,
             pipes,

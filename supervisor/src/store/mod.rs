@@ -172,7 +172,7 @@ impl Store {
     }
 
     /// Fails if what is written now could not be found again.
-    fn check_place(&self) -> Result<(), Error> {
+    pub fn check_place(&self) -> Result<(), Error> {
         self.database.check()?;
         if self.has_lost_log.load(Ordering::Relaxed) {
             self.log.check()?;
