@@ -212,7 +212,7 @@ def test_an_environment_is_locked_and_used_with_installs_denied(world):
     world.host(
         f"{PYTHON} -m venv --without-pip .venv; cd .venv/lib/*/site-packages; echo 'print(42)' > runner.py"
     )
-    script = "flock .venv/.lock true; .venv/bin/python -m runner"
+    script = "touch .venv/.tmpAb12; mv .venv/.tmpAb12 .venv/.lock; flock .venv/.lock true; .venv/bin/python -m runner"
     done = world.sh(script, deny="packageInstall").clean()
     assert (done.out, done.err) == ("42\n", "")
     world.run("touch", ".venv/bin/tool", deny="packageInstall").denied("packageInstall")

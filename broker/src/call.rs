@@ -8,7 +8,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use parking_lot::{Mutex, RwLock};
 use pinfold_policy::change::{Node, Rules, Status};
-use pinfold_policy::{Denial, Posture};
+use pinfold_policy::{Denial, Posture, Rule};
 use pinfold_protocol::broker::HostHandles;
 use pinfold_protocol::syscalls::{self, Keys, Row};
 
@@ -110,6 +110,10 @@ impl<'a> Session<'a> {
     }
 
     pub fn status(&self, path: &Path, node: Node) -> Status {
+        // `.git` files land under that lock.
+        if self.rules.depends_on_checkouts(path) && self.locks.store().is_err() {
+            return Status::Denied(Rule::ProtectedPath);
+        }
         self.rules.status(path, node, &self.broker.host)
     }
 }

@@ -3,10 +3,11 @@
 use std::cell::{Cell, RefCell};
 use std::ffi::OsString;
 use std::fs::File;
+use std::hash::{BuildHasher, RandomState};
 use std::io::{IoSliceMut, Read};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStringExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use nix::sys::uio::{RemoteIoVec, process_vm_readv};
@@ -34,6 +35,9 @@ pub struct Processes {
     umask_calls: AtomicU64,
     /// The `umask` calls that were let continue, and may not have taken effect yet.
     new_umasks: Mutex<Vec<(i32, Mode)>>,
+    /// Hashes of threads, each with the last file that it made. Threads share a slot.
+    last_made: [AtomicU64; 64],
+    hasher: RandomState,
 }
 
 /// A thread's `status` file. It is empty if the thread is gone.
@@ -74,6 +78,8 @@ impl Processes {
             own_descriptors,
             umask_calls: 0.into(),
             new_umasks: Mutex::default(),
+            last_made: [const { AtomicU64::new(0) }; _],
+            hasher: RandomState::new(),
         })
     }
 
@@ -309,6 +315,30 @@ impl<'a> Tool<'a> {
         self.program().ends_with("git").then_some(())?;
         let arguments = self.processes.read(self.call.thread, "cmdline");
         pinfold_policy::git::subcommand(arguments.split(|byte| *byte == 0)).map(Vec::from)
+    }
+
+    fn slot_and_hash(&self, path: &Path) -> (&AtomicU64, u64) {
+        let (
+            Processes {
+                last_made, hasher, ..
+            },
+            thread,
+        ) = (self.processes, self.call.thread);
+        (
+            &last_made[thread as usize % last_made.len()],
+            hasher.hash_one((thread, path.as_os_str())),
+        )
+    }
+
+    pub fn note_made(&self, path: &Path) {
+        let (slot, hash) = self.slot_and_hash(path);
+        slot.store(hash, SeqCst);
+    }
+
+    /// Whether the last file that the thread made is this one, as when it saves through a temporary file.
+    pub fn has_just_made(&self, path: &Path) -> bool {
+        let (slot, hash) = self.slot_and_hash(path);
+        slot.load(SeqCst) == hash
     }
 
     /// The run that the thread belongs to.

@@ -197,6 +197,8 @@ pub struct Protection {
     pub unprotect: Vec<Pattern>,
     /// Paths that were found on the host, each with all that is beneath it.
     pub named: Vec<(OsText, Treatment)>,
+    /// The scripts and folders of hooks that configs name, each from the top of a checkout.
+    pub in_checkouts: Vec<OsText>,
     /// Folders that are git directories whatever is in them.
     pub git_dirs: Vec<OsText>,
     /// Where the worktree's `.git` leads.

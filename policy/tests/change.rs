@@ -235,6 +235,7 @@ fn classes_are_decided_by_path() {
             ("src/node_modules", Folder, install),
             (".venv/bin/tool", File, install),
             (".venv/.lock", File, Ordinary),
+            (".venv/.tmpAb12", File, Ordinary),
         ],
     );
 }

@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
 use pinfold_policy::change::{self, Kind};
+use pinfold_policy::git::named;
 use pinfold_policy::{Denial, OsText, Rule};
 use rustix::fs::Mode;
 use rustix::io::{Errno, Result};
@@ -122,6 +123,29 @@ fn land_if_harmless(
     Ok(true)
 }
 
+/// What the host had before a tool removed it, if that may simply come back. A posture that was made
+/// while a config was away has not protected the files that it names.
+fn last_had(session: &Session, path: &Path, kind: Kind) -> Result<Option<Content>> {
+    let content = session.broker.store.removed(path)?;
+    let is_recent = session
+        .broker
+        .pending
+        .lists
+        .lock()
+        .removed
+        .contains_key(path);
+    let Some(config) = content
+        .as_ref()
+        .filter(|_| kind == Kind::Config && !is_recent)
+    else {
+        return Ok(content);
+    };
+    let names_files = config
+        .bytes()?
+        .is_none_or(|bytes| named::names_files(&bytes));
+    Ok(content.filter(|_| !names_files))
+}
+
 /// Says whether the host now has this version. The record, if there is one, has then ended.
 pub fn try_land(
     session: &Session,
@@ -134,9 +158,15 @@ pub fn try_land(
     let (hosts, fingerprint) = (read_on_host(host, path)?, content.fingerprint()?);
     let is_same = |other: &Content| other.fingerprint().map(|it| it == fingerprint);
     let lacks_it = hosts.is_none() || record.is_some_and(Record::is_new);
-    let has_landed = match if lacks_it { store.removed(path)? } else { None } {
+    let has_landed = match if lacks_it {
+        last_had(session, path, kind)?
+    } else {
+        None
+    } {
         _ if kind == Kind::Lock => false,
         Some(last_had) if is_same(&last_had)? => land(session, path, &last_had).map(|()| true)?,
+        // To equal a placeholder is to be a new file.
+        _ if kind == Kind::Settings && lacks_it => false,
         _ if hosts.as_ref().map_or(Ok(false), is_same)? => true,
         _ if kind == Kind::Settings => false,
         last_had => land_if_harmless(

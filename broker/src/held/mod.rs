@@ -129,7 +129,7 @@ pub fn remember(session: &Session, path: &Path) -> Result<()> {
 fn lay_base(session: &Session, path: &Path, kind: Kind) -> Result<Option<Base>> {
     let (host, store) = (&session.broker.host, &session.broker.store);
     let (folder, name) = host.locate(path)?;
-    let mut is_placeholder = false;
+    let (mut is_placeholder, mut laid) = (false, None);
     if kind == Kind::Lock || hosts_file(session, path)?.is_none() {
         // A file that a run removes and then makes anew was replaced, and the host keeps its own.
         let was_removed = session
@@ -155,18 +155,25 @@ fn lay_base(session: &Session, path: &Path, kind: Kind) -> Result<Option<Base>> 
         deletion::note_made(session, path, || {
             hosts_file(session, path).map(|found| found.filter(|_| is_new))
         });
-        is_placeholder = is_new;
+        (is_placeholder, laid) = (is_new, Some(content));
     }
     let found = hosts_file(session, path)?.ok_or(Errno::NOENT)?;
-    let fingerprint = Content::at(&folder, name)?
-        .ok_or(Errno::NOENT)?
-        .fingerprint()?;
+    // What the user may have saved there since is not the placeholder.
+    let content = match laid {
+        Some(content) => content,
+        None => Content::at(&folder, name)?.ok_or(Errno::NOENT)?,
+    };
     Ok(Some(Base {
-        fingerprint,
+        fingerprint: content.fingerprint()?,
         is_placeholder,
         id: found.id,
-        changed: found.changed,
+        changed: 0,
     }))
+}
+
+/// How many more copies can be held.
+pub fn room(session: &Session) -> usize {
+    MOST_COPIES.saturating_sub(session.broker.pending.lists.lock().views.len())
 }
 
 /// Holds a new version of a file. `fill` makes it, under the name that it gets, in the store.
@@ -177,7 +184,7 @@ fn hold<T>(
     fill: impl FnOnce(&str) -> Result<T>,
 ) -> Result<(Record, T)> {
     let (store, earlier) = (&call.broker.store, current(call, path)?);
-    if earlier.is_none() && call.broker.pending.lists.lock().views.len() >= MOST_COPIES {
+    if earlier.is_none() && room(call) == 0 {
         let advice = format!(
             "A worktree has at most {MOST_COPIES} held copies. Ask the operator to accept or drop some, with `pinfold held`."
         );
@@ -203,6 +210,7 @@ fn hold<T>(
             base,
             reported: None,
             reviewed: None,
+            moved_from: None,
         }),
     };
     let record = record
@@ -223,12 +231,25 @@ fn publish(call: &Call, record: &Record) -> Result<()> {
 
 /// The record of a file that is about to be changed in place, with a copy of the host's if it had none.
 fn copy_up(call: &Call, path: &Path, kind: Kind) -> Result<Record> {
-    match current(call, path)? {
-        Some(record) => Ok(record),
-        None => {
-            let (hosts, user) = (cells_version(call, path)?, call.broker.store.user_folder());
-            Ok(hold(call, path, kind, |copy| hosts.write_new(user, copy))?.0)
+    let store = &call.broker.store;
+    loop {
+        if let Some(record) = current(call, path)? {
+            return Ok(record);
         }
+        let hosts = cells_version(call, path)?;
+        let (record, ()) = hold(call, path, kind, |copy| {
+            hosts.write_new(store.user_folder(), copy)
+        })?;
+        let copied = store.content(&record)?.fingerprint()?;
+        if record
+            .base
+            .as_ref()
+            .is_none_or(|base| base.fingerprint == copied)
+        {
+            return Ok(record);
+        }
+        // The user has saved the file since it was copied.
+        store.discard(&record);
     }
 }
 
@@ -294,6 +315,9 @@ pub fn open(
 /// Gives a protected name a whole new version. It lands at once if it may.
 pub fn put(call: &Call, path: &Path, kind: Kind, content: Content) -> Result<()> {
     let (store, record) = (&call.broker.store, current(call, path)?);
+    if kind != Kind::Settings && views::hide_stale(call, path)? {
+        return Err(Errno::STALE);
+    }
     let mut content = content;
     if kind == Kind::Config && call.posture().denies(EffectClass::WorkspaceMutation) {
         let earlier = cells_version(call, path)
@@ -326,6 +350,22 @@ pub fn put(call: &Call, path: &Path, kind: Kind, content: Content) -> Result<()>
         })?
         .0,
     )
+}
+
+/// Notes that the copy at `to` is all that is left of the ordinary file at `from`, or of the one that
+/// was moved there. Call it before `from` is removed.
+pub fn note_move(call: &Call, from: &Path, to: &Path, is_ordinary: bool) -> Result<()> {
+    let moved_from = match is_ordinary {
+        true => (!call.tool.has_just_made(from)).then(|| from.into()),
+        false => current(call, from)?.and_then(|record| record.moved_from),
+    };
+    match current(call, to)?.filter(|_| moved_from.is_some()) {
+        Some(record) => call.broker.store.save(&Record {
+            moved_from,
+            ..record
+        }),
+        None => Ok(()),
+    }
 }
 
 pub use drafts::adopt_config;

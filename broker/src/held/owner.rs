@@ -98,6 +98,12 @@ fn carry_out(task: &Task, folder: OwnedFd, done: &mut Vec<HeldCopy>) -> Result<(
             .iter()
             .try_for_each(|record| owner.check_reviewed(record, &owner.content(record)?))?;
     }
+    let is_spared = |record: &mut Record| {
+        task.action == Action::Drop
+            && record.moved_from.is_some()
+            && !wanted.iter().any(|path| *path == *record.path)
+    };
+    let spared: Vec<_> = records.extract_if(.., is_spared).collect();
     let mut room = MOST_DIFF_BYTES;
     for record in records {
         let (content, path) = (owner.content(&record)?, owner.shown(&record.path));
@@ -126,7 +132,19 @@ fn carry_out(task: &Task, folder: OwnedFd, done: &mut Vec<HeldCopy>) -> Result<(
         .with_context(|| format!("cannot {} {path}", task.action))?;
         done.push(copy);
     }
-    Ok(())
+    let Some(Record {
+        path,
+        moved_from: Some(from),
+        ..
+    }) = spared.first()
+    else {
+        return Ok(());
+    };
+    let (path, from) = (owner.shown(path), owner.shown(from));
+    let why = format!(
+        "a tool moved {from} to {path}, so that copy is all that is left of it; accept it, move it back with `pinfold run -- mv`, or drop it by its own name"
+    );
+    Err(Code::CONFLICT.because(why).into())
 }
 
 struct Owner<'a> {

@@ -35,6 +35,7 @@ pub struct Removal<'a> {
 }
 
 pub fn defer(call: &Call, path: &Path, stays: Option<Rule>) -> Result<()> {
+    let stays = stays.or(views::hide_stale(call, path)?.then_some(Rule::ProtectedPath));
     // What a tool's checkout added is the tool's own to take away again.
     let is_tools = !deletion::applies(call, path)
         && current(call, path)?.is_some_and(|record| record.is_new());

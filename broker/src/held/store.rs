@@ -42,6 +42,8 @@ pub struct Record {
     pub reported: Option<(Fingerprint, Option<Tag>)>,
     /// The version that the owner has been shown.
     pub reviewed: Option<Fingerprint>,
+    /// The ordinary file that a tool moved here, and that the host therefore no longer has.
+    pub moved_from: Option<OsText>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -50,6 +52,7 @@ pub struct Base {
     /// The broker made it, for the copy to be mounted on.
     pub is_placeholder: bool,
     pub id: FileId,
+    /// The change time at which the file was last seen to have that fingerprint.
     pub changed: i64,
 }
 

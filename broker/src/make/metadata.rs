@@ -78,12 +78,12 @@ impl Change {
         }
     }
 
-    /// Whether it leaves who may change or run the file as it is. Such a change needs no copy.
+    /// Whether it leaves who may change or run the file, and whether its owner may read it, as it is. Such a change needs no copy.
     fn is_inert(&self, found: Found) -> bool {
         match self {
             Self::Times(_) => true,
             Self::Mode(mode) => {
-                (mode.bits() ^ found.mode) & 0o7111 == 0 && mode.bits() & !found.mode & 0o022 == 0
+                (mode.bits() ^ found.mode) & 0o7511 == 0 && mode.bits() & !found.mode & 0o022 == 0
             }
             _ => false,
         }

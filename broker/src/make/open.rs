@@ -231,6 +231,7 @@ fn create(call: &Call, place: &Place, opening: Opening) -> Result<Answer> {
         });
     }
     let file = make(&place.name)?;
+    call.tool.note_made(&place.path);
     deletion::note_made(call, &place.path, || stat_of(&file).map(Some));
     // The kernel takes the descriptor's number first, and so makes no file when it has none to give.
     let id = |file: &OwnedFd| stat_of(file).map(|found| found.id).ok();

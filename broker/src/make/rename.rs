@@ -272,8 +272,12 @@ impl Move<'_> {
         };
         let allowed = judge::change(call, to, node, action, Need::Replacement)?;
         let content = held::cells_version(call, &from.path)?;
+        let is_ordinary = call.status(&from.path, node) == Status::Ordinary;
         match allowed {
-            Allowed::Hold(kind) => held::put(call, &to.path, kind, content)?,
+            Allowed::Hold(kind) => {
+                held::put(call, &to.path, kind, content)?;
+                held::note_move(call, &from.path, &to.path, is_ordinary)?;
+            }
             _ => {
                 if self.replaced.is_some_and(|it| it.kind == FileType::Symlink)
                     && call.status(&to.path, Node::Link) != Status::Ordinary
@@ -289,10 +293,32 @@ impl Move<'_> {
                 deletion::note_made(call, &to.path, || Ok(to.found()?.filter(|_| !is_users)));
             }
         }
-        match call.status(&from.path, node) {
-            Status::Ordinary => rustix::fs::unlinkat(&from.folder, &from.name, AtFlags::empty()),
-            _ => held::removals::remove(call, &from.path, call.tool.origin()),
+        match is_ordinary {
+            true => rustix::fs::unlinkat(&from.folder, &from.name, AtFlags::empty()),
+            false => held::removals::remove(call, &from.path, call.tool.origin()),
         }
+    }
+
+    /// A folder with a piece that could not be moved by itself is not begun on. Programs take `EXDEV`
+    /// as their cue to copy.
+    fn check_pieces(&self, call: &Call) -> Result<()> {
+        let mut room = held::room(call);
+        call.broker.host.walk(&self.from.path, |inner, node| {
+            let (piece, target) = (
+                Place::at(&self.from.path.join(inner))?,
+                self.to.path.join(inner),
+            );
+            if node == Node::Folder {
+                return piece.may_write().then_some(()).ok_or(Errno::XDEV);
+            } else if [&piece.path, &target]
+                .iter()
+                .any(|path| call.status(path, node) != Status::Ordinary)
+            {
+                held::cells_version(call, &piece.path).map_err(|_| Errno::XDEV)?;
+                room = room.checked_sub(1).ok_or(Errno::XDEV)?;
+            }
+            Ok(())
+        })
     }
 
     /// Everything in the folder has been judged, and no other change is under way.
@@ -308,6 +334,7 @@ impl Move<'_> {
         } else if !from.may_write() {
             return Err(Errno::ACCESS);
         }
+        self.check_pieces(call)?;
         if self.replaced.is_none() {
             names::create_folder(call, to, Mode::RWXU)?;
         }

@@ -52,6 +52,7 @@ impl Rules {
                 target
                     .and_then(|target| self.place_in(folder, target, files))
                     .is_some_and(is_guarded)
+                    && !self.has_unprotected_scripts(folder, files)
             }
             _ if draft.is_link => false,
             Kind::Settings | Kind::Lock => false,
@@ -96,9 +97,17 @@ impl Rules {
         let is_new = is_shared && draft.earlier.is_none();
         // A submodule's git directory lies apart from its files.
         let is_checkout = |setting: &Setting| {
-            let is_ordinary =
-                |it: PathBuf| self.status(&it.join("file"), Node::Link, files) == Status::Ordinary;
-            self.posture.protection.own_git_dir.as_deref() != Some(git_dir)
+            let is_ordinary = |it: PathBuf| {
+                self.status(&it.join("file"), Node::Link, files) == Status::Ordinary
+                    && !self.has_unprotected_scripts(&it, files)
+            };
+            // In another folder, the scripts that a config names would be other files.
+            let may_move = is_new
+                || history.is_tools
+                || self.posture.protection.in_checkouts.is_empty()
+                    && !known.iter().any(|it| it.is("core", "hookspath"));
+            may_move
+                && !self.git_dirs.contains(git_dir.as_os_str())
                 && self
                     .place_in(git_dir, setting.bytes(), files)
                     .is_some_and(is_ordinary)

@@ -3,6 +3,7 @@
 //! [`Rules::status`] says what a path is, [`decide`] what happens to an action on it, and
 //! [`Rules::may_land`] whether a held copy may reach the host after all.
 
+mod checkouts;
 mod decision;
 mod git_dir;
 mod landing;

@@ -34,6 +34,7 @@ impl Rules {
                 && !names::is_on_the_way(name)
                 && (!self.posture.denies(EffectClass::GitCommit) || !is_among(&["refs"]))
                 && !self.is_linked_git_dir(folder, files)
+                && !self.is_named_in_checkout(folder, Node::Folder, files)
                 && !self
                     .hook_folders_around(folder, files)
                     .is_none_or(names_hooks)

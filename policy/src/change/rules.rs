@@ -239,8 +239,11 @@ impl Rules {
                     Treatment::Denied(rule) => Status::Denied(*rule),
                     Treatment::Kept if name_of(path).ends_with(b".lock") => Status::Ordinary,
                     Treatment::Kept => Status::Kept,
-                    // uv takes this lock even to find that there is nothing to install.
-                    Treatment::InstallTree if node == Node::File && path == step.join(".lock") => {
+                    Treatment::InstallTree
+                        if node == Node::File
+                            && path.parent() == Some(step)
+                            && is_lock_of_uv(path) =>
+                    {
                         Status::Ordinary
                     }
                     Treatment::InstallTree => Status::Denied(EffectClass::PackageInstall.into()),
@@ -270,7 +273,11 @@ impl Rules {
         let is_held = is_built_in
             && !(node == Node::File && is_inert(path))
             && !self.unprotect.as_ref().is_some_and(matches);
-        match is_held || node != Node::Folder && self.is_named_hook(path, files) {
+        let is_named = || {
+            self.is_named_hook(path, files)
+                || !is_inert(path) && self.is_named_in_checkout(path, node, files)
+        };
+        match is_held || node != Node::Folder && is_named() {
             true => Status::Held(Kind::Settings),
             false => Status::Ordinary,
         }
@@ -303,6 +310,11 @@ impl Rules {
             .parent()
             .unwrap_or(path)
     }
+}
+
+/// uv takes it even to find that there is nothing to install, and makes it under a temporary name.
+fn is_lock_of_uv(path: &Path) -> bool {
+    name_of(path) == b".lock" || name_of(path).starts_with(b".tmp")
 }
 
 /// Among files that are run, these are not: git's examples, and its lists of what to ignore.

@@ -2,7 +2,7 @@
 
 pub mod config;
 pub mod harmless;
-pub(crate) mod named;
+pub mod named;
 pub(crate) mod repository;
 
 /// The hooks of githooks(5).

@@ -26,6 +26,24 @@ const COMMANDS: &[(&str, &[&str])] = &[
     ("interactive", &["difffilter"]),
 ];
 
+fn is_command(setting: &Setting) -> bool {
+    COMMANDS
+        .iter()
+        .any(|(section, keys)| *section == setting.section && keys.contains(&&*setting.key))
+}
+
+/// Whether other files are protected because of what this config says.
+pub fn names_files(config: &[u8]) -> bool {
+    Config::parse(config)
+        .settings
+        .iter()
+        .any(|it| is_command(it) || it.is("core", "hookspath") || is_include(it))
+}
+
+fn is_include(setting: &Setting) -> bool {
+    setting.is("include", "path") || setting.is("includeif", "path")
+}
+
 /// Where a user's own settings for git lie.
 #[derive(Debug, Clone, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct UserConfig {
@@ -46,7 +64,7 @@ impl UserConfig {
             .map_or_else(|_| base.join(path), |rest| self.home.join(rest))
     }
 
-    /// An error is the file that takes them past the limits.
+    /// An error is the file that takes them past the limits, or one of the repository's that cannot be read.
     pub fn settings(&self, files: &dyn Files, git_dirs: &[&Path]) -> Result<Settings, PathBuf> {
         let own = git_dirs
             .iter()
@@ -63,12 +81,19 @@ impl UserConfig {
             if !seen.insert(real.clone()) {
                 continue;
             }
-            let text = files.read(&real).unwrap_or_default();
+            let text = match files.read(&real) {
+                None if matches!(files.entry(&real), Entry::File | Entry::Denied)
+                    && git_dirs.iter().any(|folder| file.starts_with(folder)) =>
+                {
+                    return Err(file);
+                }
+                text => text.unwrap_or_default(),
+            };
             if seen.len() > MOST_CONFIGS || text.len() >= LONGEST_READ {
                 return Err(file);
             }
             for setting in Config::parse(&text).settings {
-                if setting.is("include", "path") || setting.is("includeif", "path") {
+                if is_include(&setting) {
                     let included = self.path(file.parent().unwrap_or(&file), &setting.path());
                     found.included.push(included.clone());
                     queue.push_back(included);
@@ -99,35 +124,37 @@ impl UserConfig {
             .collect()
     }
 
-    /// The scripts that commands name: each word that is a file, and a program's path even if it is none yet.
-    pub fn scripts(&self, files: &dyn Files, settings: &Settings, checkout: &Path) -> Vec<PathBuf> {
+    /// Each word of a command as a path, and whether it is a program's.
+    pub fn command_words(&self, settings: &Settings, checkout: &Path) -> Vec<(PathBuf, bool)> {
         const MOST_WORDS: usize = 32;
-        let is_command = |setting: &&Setting| {
-            COMMANDS
-                .iter()
-                .any(|(section, keys)| *section == setting.section && keys.contains(&&*setting.key))
-        };
-        let mut scripts = Vec::new();
-        for command in settings.all.iter().filter(is_command) {
+        let mut paths = Vec::new();
+        for command in settings.all.iter().filter(|it| is_command(it)) {
             let text = String::from_utf8_lossy(command.bytes());
             let words = shlex::Shlex::new(text.trim_start_matches('!')).take(MOST_WORDS);
             // Some keys hold one path, spaces and all.
             let whole = Path::new(OsStr::from_bytes(command.bytes())).to_path_buf();
-            for (index, word) in words
+            let words = words
                 .map(|word| PathBuf::from(word.trim_end_matches(';')))
-                .chain([whole])
-                .enumerate()
-            {
-                let is_program = index == 0 && word.components().count() > 1;
-                let path = self.path(checkout, &word);
-                match resolve(files, &path).entry {
-                    Entry::File => scripts.push(path),
-                    Entry::Absent if is_program => scripts.push(path),
-                    _ => {}
-                }
-            }
+                .chain([whole]);
+            paths.extend(words.enumerate().map(|(index, word)| {
+                (
+                    self.path(checkout, &word),
+                    index == 0 && word.components().count() > 1,
+                )
+            }));
         }
-        scripts
+        paths
+    }
+
+    /// The scripts that commands name: each word that is a file, and a program's path even if it is none yet.
+    pub fn scripts(&self, files: &dyn Files, settings: &Settings, checkout: &Path) -> Vec<PathBuf> {
+        let is_script = |(path, is_program): &(PathBuf, bool)| match resolve(files, path).entry {
+            Entry::File => true,
+            Entry::Absent | Entry::Denied => *is_program,
+            _ => false,
+        };
+        let words = self.command_words(settings, checkout).into_iter();
+        words.filter(is_script).map(|(path, _)| path).collect()
     }
 
     /// Where the remotes would lie, if their URLs are paths.

@@ -38,7 +38,9 @@ pub enum ProjectionError {
         "the preset {0} keeps its state under ~/.local/state, which lies in the worktree or does not exist; choose a project's folder, or set XDG_STATE_HOME"
     )]
     NoPlaceForState(String),
-    #[error("cannot look at {0} to protect it; give its folder read and search permission")]
+    #[error(
+        "cannot look at {0} to protect it; give yourself permission to read it and to search its folder"
+    )]
     Unreadable(OsText),
     #[error(
         "cannot protect the hooks that git's config names, as {0} takes it past {files} files, or is {mebibytes} MiB or more; make it smaller",

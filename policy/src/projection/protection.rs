@@ -24,6 +24,7 @@ struct Finder<'a> {
     layout: &'a Layout,
     user_config: UserConfig,
     named: BTreeSet<(PathBuf, Treatment)>,
+    in_checkouts: BTreeSet<PathBuf>,
     git_dirs: BTreeSet<PathBuf>,
 }
 
@@ -64,6 +65,7 @@ pub(super) fn find(site: &Site, layout: &Layout) -> Result<Protection, Projectio
         layout,
         user_config,
         named: BTreeSet::new(),
+        in_checkouts: BTreeSet::new(),
         git_dirs: BTreeSet::new(),
     };
     finder.follow_top_links(&protect, &unprotect)?;
@@ -87,6 +89,7 @@ pub(super) fn find(site: &Site, layout: &Layout) -> Result<Protection, Projectio
             .into_iter()
             .map(|(path, treatment)| (path.into(), treatment))
             .collect(),
+        in_checkouts: finder.in_checkouts.into_iter().map(OsText::from).collect(),
         git_dirs: finder.git_dirs.into_iter().map(OsText::from).collect(),
         own_git_dir: site.repository.as_ref().map(|it| (&it.git_dir).into()),
         user_config: finder.user_config,
@@ -174,6 +177,11 @@ impl Finder<'_> {
             .pop_front()
             .filter(|_| seen.len() < MOST_CHECKOUTS)
         {
+            if site.resolve(checkout.join(".git")).entry == Entry::Denied
+                && self.is_writable(&checkout)
+            {
+                return Err(ProjectionError::Unreadable(checkout.into()));
+            }
             let Some(repository) =
                 Repository::at(site.files, &checkout).filter(|_| seen.insert(checkout.clone()))
             else {
@@ -212,20 +220,34 @@ impl Finder<'_> {
         for name in ["config", "hooks"] {
             self.follow_links(&common_dir.join(name), Treatment::Held)?;
         }
-        let settings = user
-            .settings(site.files, &[common_dir, git_dir])
-            .map_err(|file| ProjectionError::ConfigTooLarge(file.into()))?;
-        for folder in user.hook_folders(&settings, checkout) {
+        let settings =
+            user.settings(site.files, &[common_dir, git_dir])
+                .map_err(|file| match site.files.read(&site.resolve(&file).path) {
+                    None if site.resolve(&file).entry != Entry::Absent => {
+                        ProjectionError::Unreadable(file.into())
+                    }
+                    _ => ProjectionError::ConfigTooLarge(file.into()),
+                })?;
+        let (hook_folders, scripts) = (
+            user.hook_folders(&settings, checkout),
+            user.scripts(site.files, &settings, checkout),
+        );
+        let relative = hook_folders
+            .iter()
+            .chain(&scripts)
+            .filter_map(|path| path.strip_prefix(checkout).ok());
+        self.in_checkouts.extend(
+            relative
+                .filter(|name| name.file_name().is_some())
+                .map(Path::to_path_buf),
+        );
+        for folder in hook_folders {
             if site.resolve(&folder).path != checkout {
                 self.name(&folder, Treatment::Held)?;
                 self.follow_links(&folder, Treatment::Held)?;
             }
         }
-        for file in user
-            .scripts(site.files, &settings, checkout)
-            .iter()
-            .chain(&settings.included)
-        {
+        for file in scripts.iter().chain(&settings.included) {
             self.name(file, Treatment::Held)?;
         }
         if !site.terms.allows(EffectClass::GitPush) {
