@@ -168,6 +168,8 @@ def test_a_kill_at_any_write_of_the_migration_loses_nothing(stored, world):
 
 def test_a_released_supervisor_may_outlive_the_migration(world, released):
     with released():
+        # In that release, a supervisor that races another to make the database loses its lock on it.
+        world.pinfold("space", "list")
         killed, living = (world.start([world.binary, "run", "--", *WAIT]) for _ in range(2))
         assert killed.stdout.readline() == living.stdout.readline() == b"ready\n"
     killed.kill()

@@ -167,7 +167,7 @@ fn locate(call: &Call, subject: Subject) -> Result<Place> {
         };
     };
     let flags = flags.of(&call.tool.call.args);
-    if flags & !(libc::AT_SYMLINK_NOFOLLOW | libc::AT_EMPTY_PATH) != 0 {
+    if !has_known_flags(call, subject) {
         return Err(Errno::INVAL);
     }
     let named = Named::read(call, at)?;
@@ -184,6 +184,28 @@ fn locate(call: &Call, subject: Subject) -> Result<Place> {
 }
 
 pub fn alter(call: &Call, subject: Subject, attribute: Attribute, value: usize) -> Result<Answer> {
+    match try_to_alter(call, subject, attribute, value) {
+        // An ordinary user's cell knows no id but the user's own.
+        Err(Errno::INVAL) if attribute == Attribute::Owner && has_known_flags(call, subject) => {
+            Err(Errno::PERM)
+        }
+        altered => altered,
+    }
+}
+
+fn has_known_flags(call: &Call, subject: Subject) -> bool {
+    let Subject::Path(_, flags) = subject else {
+        return true;
+    };
+    flags.of(&call.tool.call.args) & !(libc::AT_SYMLINK_NOFOLLOW | libc::AT_EMPTY_PATH) == 0
+}
+
+fn try_to_alter(
+    call: &Call,
+    subject: Subject,
+    attribute: Attribute,
+    value: usize,
+) -> Result<Answer> {
     if !call.posture().seccomp.brokered {
         _ = locate(call, subject).map(|place| explain::by_mounts(call, &place, Need::Metadata));
         return Ok(Answer::Continue);
