@@ -254,7 +254,7 @@ fn open_unnamed(call: &Call, place: &Place, opening: Opening) -> Result<Answer> 
         path: place.path.join("(unnamed)"),
     };
     if !judge::is_brokered(call, place) {
-        explain::by_mounts(call, &inside, Need::New);
+        _ = !place.is_nameless() && explain::by_mounts(call, &inside, Need::New);
         if opening.may_continue {
             return Ok(Answer::Continue);
         }
@@ -306,7 +306,7 @@ fn reopen(call: &Call, place: &Place, opening: Opening, is_judged: bool) -> Resu
             return Err(Errno::NOSYS);
         }
         // It empties nothing, but takes the right to write.
-        FileType::Fifo => flags |= opening.flags & OFlags::TRUNC,
+        FileType::Fifo | FileType::Socket => flags |= opening.flags & OFlags::TRUNC,
         FileType::Symlink if opening.has(OFlags::NOFOLLOW) => return Err(Errno::LOOP),
         FileType::Symlink => return Err(Errno::EXIST),
         FileType::Directory if opening.flags.intersects(OFlags::CREATE | OFlags::TRUNC) => {

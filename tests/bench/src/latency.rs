@@ -35,11 +35,11 @@ pub fn interfaces(rig: &Rig) -> Result<()> {
         };
         // Each with the index of its baseline, and its target.
         for (name, baseline, target, job) in [
-            ("socket, warm space", 0, 1.5, rig.over_socket(warm)?),
+            ("socket, warm space", 0, 1.35, rig.over_socket(warm)?),
             (
                 "command, warm space",
                 1,
-                0.4,
+                0.35,
                 process(rig.pinfold(&["run", "--space", mode, "--", TRUE])),
             ),
             ("socket, fresh cell", 1, 0.8, rig.over_socket(fresh)?),
@@ -113,7 +113,7 @@ pub fn warm_runs(rig: &Rig, calls: impl Iterator<Item = (String, Run)>) -> Resul
         let timings = interleave(2000, vec![rig.bare(), rig.over_socket(call)?])?;
         let (bare, own) = (timings[0], timings[1]);
         let (median, p99) = (
-            at_most(own.median / bare.median, "x", 1.5),
+            at_most(own.median / bare.median, "x", 1.35),
             at_most(own.p99 / bare.p99, "x", 2.0),
         );
         println!("| {name} | {:.2} | {median} | {p99} |", own.median);
