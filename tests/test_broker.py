@@ -79,9 +79,9 @@ def test_nothing_changes_while_the_broker_is_stopped_or_once_it_is_killed(world,
     eventually(lambda: all(is_trapped(pid) for pid in tools))
     assert len(tools) == len(CHANGES) and snapshot(world) == before
     os.kill(broker, then)
-    code = command.wait(PATIENCE)
+    complaints, code = command.stderr.read(), command.wait(PATIENCE)
     if then == signal.SIGCONT:
-        assert (code, command.stdout.read()) == (0, b"%d\n" % len(CHANGES)) and snapshot(world) != before
+        assert (code, command.stdout.read(), complaints) == (0, b"%d\n" % len(CHANGES), b"") and snapshot(world) != before
     else:
         assert code != 0 and snapshot(world) == before
         eventually(lambda: not any(Path(f"/proc/{pid}").exists() for pid in tools))
