@@ -315,7 +315,8 @@ pub fn open(
 /// Gives a protected name a whole new version. It lands at once if it may.
 pub fn put(call: &Call, path: &Path, kind: Kind, content: Content) -> Result<()> {
     let (store, record) = (&call.broker.store, current(call, path)?);
-    if kind != Kind::Settings && views::hide_stale(call, path)? {
+    // A view with no record is stale: the tool has acted on what the host no longer has.
+    if kind != Kind::Settings && record.is_none() && views::hide_at(call, path) {
         return Err(Errno::STALE);
     }
     let mut content = content;

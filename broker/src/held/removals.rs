@@ -35,10 +35,12 @@ pub struct Removal<'a> {
 }
 
 pub fn defer(call: &Call, path: &Path, stays: Option<Rule>) -> Result<()> {
-    let stays = stays.or(views::hide_stale(call, path)?.then_some(Rule::ProtectedPath));
+    let record = current(call, path)?;
+    // The user has edited the file in place, behind the view that git looked at.
+    let is_stale = record.is_none() && views::hide_at(call, path);
+    let stays = stays.or(is_stale.then_some(Rule::ProtectedPath));
     // What a tool's checkout added is the tool's own to take away again.
-    let is_tools = !deletion::applies(call, path)
-        && current(call, path)?.is_some_and(|record| record.is_new());
+    let is_tools = !deletion::applies(call, path) && record.is_some_and(|record| record.is_new());
     let deferred = Deferred {
         origin: call.tool.origin(),
         stays: stays.filter(|_| !is_tools),

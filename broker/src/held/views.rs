@@ -73,12 +73,6 @@ pub fn hide_at(session: &Session, path: &Path) -> bool {
         .is_some_and(|found| hide(session, found.id))
 }
 
-/// Takes off a view whose copy has ended, as the host has changed its file in place. Says whether
-/// there was one: the tool has then acted on what the host no longer has.
-pub fn hide_stale(session: &Session, path: &Path) -> Result<bool> {
-    Ok(super::current(session, path)?.is_none() && hide_at(session, path))
-}
-
 /// Brings the views in line with the store, which the owner and other cells change too.
 pub fn refresh(session: &Session) -> Result<()> {
     let (host, store) = (&session.broker.host, &session.broker.store);

@@ -93,7 +93,7 @@ impl Change {
     fn make_by_descriptor(&self, file: &OwnedFd) -> Result<()> {
         match self {
             Self::Mode(mode) => rustix::fs::fchmod(file, *mode),
-            Self::Owner(user, group) => rustix::fs::fchown(file, *user, *group),
+            Self::Owner(user, group) => rustix::fs::fchown(file, *user, *group).map_err(as_outside),
             Self::Times(times) => rustix::fs::futimens(file, times),
             Self::SetXattr(name, value, flags) => {
                 rustix::fs::fsetxattr(file, OsStr::from_bytes(name), value, *flags)
@@ -112,6 +112,7 @@ impl Change {
             Self::Mode(mode) => rustix::fs::chmodat(folder, &link, *mode, AtFlags::empty()),
             Self::Owner(user, group) => {
                 rustix::fs::chownat(handle, "", *user, *group, AtFlags::EMPTY_PATH)
+                    .map_err(as_outside)
             }
             Self::Times(times) => rustix::fs::utimensat(folder, &link, times, AtFlags::empty()),
             Self::SetXattr(name, value, flags) => enter()
@@ -126,6 +127,15 @@ impl Change {
                 Mode::empty(),
             )?),
         }
+    }
+}
+
+/// For `chown`. An ordinary user's cell knows no id but the user's own, and calls any other invalid.
+fn as_outside(errno: Errno) -> Errno {
+    if errno == Errno::INVAL {
+        Errno::PERM
+    } else {
+        errno
     }
 }
 
@@ -167,7 +177,7 @@ fn locate(call: &Call, subject: Subject) -> Result<Place> {
         };
     };
     let flags = flags.of(&call.tool.call.args);
-    if !has_known_flags(call, subject) {
+    if flags & !(libc::AT_SYMLINK_NOFOLLOW | libc::AT_EMPTY_PATH) != 0 {
         return Err(Errno::INVAL);
     }
     let named = Named::read(call, at)?;
@@ -184,28 +194,6 @@ fn locate(call: &Call, subject: Subject) -> Result<Place> {
 }
 
 pub fn alter(call: &Call, subject: Subject, attribute: Attribute, value: usize) -> Result<Answer> {
-    match try_to_alter(call, subject, attribute, value) {
-        // An ordinary user's cell knows no id but the user's own.
-        Err(Errno::INVAL) if attribute == Attribute::Owner && has_known_flags(call, subject) => {
-            Err(Errno::PERM)
-        }
-        altered => altered,
-    }
-}
-
-fn has_known_flags(call: &Call, subject: Subject) -> bool {
-    let Subject::Path(_, flags) = subject else {
-        return true;
-    };
-    flags.of(&call.tool.call.args) & !(libc::AT_SYMLINK_NOFOLLOW | libc::AT_EMPTY_PATH) == 0
-}
-
-fn try_to_alter(
-    call: &Call,
-    subject: Subject,
-    attribute: Attribute,
-    value: usize,
-) -> Result<Answer> {
     if !call.posture().seccomp.brokered {
         _ = locate(call, subject).map(|place| explain::by_mounts(call, &place, Need::Metadata));
         return Ok(Answer::Continue);
