@@ -133,11 +133,11 @@ impl<'a> Locks<'a> {
 
     /// For the worktree's held copies.
     pub fn store(&self) -> Result<()> {
-        if self.has_store.replace(true) {
-            Ok(())
-        } else {
-            self.set(libc::F_WRLCK, (self.store, 1))
+        if !self.has_store.get() {
+            self.set(libc::F_WRLCK, (self.store, 1))?;
+            self.has_store.set(true);
         }
+        Ok(())
     }
 
     pub fn release(&self) {
