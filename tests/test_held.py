@@ -340,3 +340,17 @@ def test_an_empty_path_does_not_stand_for_every_copy(client, world):
     with pytest.raises(pinfold.PinfoldError):
         client.accept_held("work", [""])
     assert held(world) == [HOOK, TASKS]
+
+
+def test_a_list_of_patterns_is_bounded(world):
+    patterns = [f"--protect=name{number}" for number in range(1025)]
+    world.run("true", flags=patterns[1:]).clean()
+    world.run("true", flags=patterns).refused("1024")
+
+
+def test_an_unreadable_config_refuses_a_writing_run(ground):
+    with World(ground, ORDINARY_UID if os.getuid() == 0 else os.getuid()) as world:
+        world.run("true").clean()
+        world.host("chmod 0 .git/config")
+        world.run("true").refused("cannot look at")
+        world.run("true", mode="plan").clean()
